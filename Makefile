@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := -O3 -march=native
+
+.PHONY: demo test lint peers
+
+demo: .venv/installed
+	$(BIN)/qmc-dask demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The benchmarks' rivals, in an environment of their own. This needs a C++ compiler.
+peers:
+	$(PYTHON) -m venv .peers
+	.peers/bin/pip install -q numpy scipy pandas pyarrow setuptools cmfrec pymanopt pyspark myfm
+	F="$(NATIVE) -DUSEAVX -DUSEOMP -fopenmp"; CFLAGS=$$F CXXFLAGS=$$F LDFLAGS=-fopenmp \
+		.peers/bin/pip install -q --no-cache-dir --no-binary libmf libmf
+	CXXFLAGS="$(NATIVE)" .peers/bin/pip install -q --force-reinstall --no-deps --no-cache-dir --no-binary myfm myfm
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-compile -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-compile -e ".[dev]"
+	touch $@
