@@ -1,0 +1,4 @@
+"""Numba kernels: serial, free of the interpreter lock, and with no Dask or I/O.
+
+Compiled functions never allocate. Their callers pass in the output and the scratch space.
+"""

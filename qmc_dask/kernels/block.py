@@ -1,0 +1,132 @@
+"""The block: consecutive rows of observations in compressed sparse row form."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .jit import kernel
+from .random import stream, uniform
+from .vectors import Array
+
+
+class Block(NamedTuple):
+    """Row ``first + i`` owns the entries ``starts[i]:starts[i + 1]``, in order of column.
+
+    An array that the data does not use is empty, so that every block has one type and every kernel is
+    compiled once.
+    """
+
+    first: int
+    starts: Array  # int64
+    columns: Array  # uint32
+    levels: Array  # uint8; empty for real values
+    values: Array  # float64; empty for levels
+    weights: Array  # float32; empty when all are equal
+
+    @classmethod
+    def of(cls, first: int, starts: Array, columns: Array, observed: Array, weights: Array) -> "Block":
+        """A block from either levels (uint8) or real values."""
+        coded = observed.dtype == np.uint8
+        levels, values = (observed, np.empty(0)) if coded else (np.empty(0, np.uint8), observed)
+        return cls(int(first), starts, columns, levels, values, weights.astype(np.float32, copy=False))
+
+    @property
+    def height(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def size(self) -> int:
+        return len(self.columns)
+
+    @property
+    def counts(self) -> Array:
+        return self.starts[1:] - self.starts[:-1]
+
+    @property
+    def longest(self) -> int:
+        return int(self.counts.max(initial=0))
+
+    @property
+    def observed(self) -> Array:
+        return self.levels if len(self.levels) else self.values
+
+    @property
+    def rows(self) -> Array:
+        """Each entry's row, counted from the block's first."""
+        return np.repeat(np.arange(self.height, dtype=np.uint32), self.counts)
+
+    def cut(self, start: int, stop: int) -> "Block":
+        """A view of the rows that lie in ``start:stop`` of the whole matrix."""
+        low, high = (min(max(row - self.first, 0), self.height) for row in (start, stop))
+        entries = slice(self.starts[low], self.starts[high])
+        starts = self.starts[low : high + 1] - entries.start
+        return Block(self.first + int(low), starts, *(array[entries] for array in self[2:]))
+
+    def take(self, entries: Array) -> "Block":
+        """The same rows with only these entries, given in rising order."""
+        return self._with(self.first, np.searchsorted(entries, self.starts), self.columns[entries], entries)
+
+    def transposed(self, width: int) -> "Block":
+        """The same entries by column. Its `columns` count rows from this block's first."""
+        starts, order = group(self.columns, width)
+        return self._with(0, starts, self.rows[order], order)
+
+    def chances(self, seed: int) -> Array:
+        """A uniform number per entry that depends on nothing but the seed, the row and the column."""
+        out = np.empty(self.size, np.float32)
+        _chances(self, seed, out)
+        return out
+
+    def sample(self, seed: int, rates: Array) -> Array:
+        """The entries whose `chances` lie below the rate of their level; real values have one rate."""
+        chances, entries = self.chances(seed), np.empty(self.size + 1, np.int64)
+        return entries[: _below(chances, self.levels, rates, entries)].copy()
+
+    def _with(self, first: int, starts: Array, columns: Array, entries: Array) -> "Block":
+        return Block(first, starts, columns, *(array[entries] if len(array) else array for array in self[3:]))
+
+
+def join(blocks: list[Block]) -> Block:
+    """One block from consecutive ones."""
+    if len(blocks) == 1:
+        return blocks[0]
+    starts = np.concatenate([[0], *(block.counts for block in blocks)]).cumsum()
+    arrays = zip(*(block[2:] for block in blocks), strict=True)
+    return Block(blocks[0].first, starts, *map(np.concatenate, arrays))
+
+
+def group(keys: Array, size: int) -> tuple[Array, Array]:
+    """A stable counting sort of keys below `size`: where each key's run starts, and the order."""
+    starts, order = np.zeros(size + 2, np.int64), np.empty(len(keys), np.uint32)
+    _group(keys, starts, order)
+    return starts[:-1], order
+
+
+@kernel
+def _group(keys: Array, starts: Array, order: Array) -> None:
+    for key in keys:
+        starts[key + 2] += 1
+    for k in range(2, len(starts)):
+        starts[k] += starts[k - 1]
+    for position in range(len(keys)):
+        slot = keys[position] + 1
+        order[starts[slot]] = position
+        starts[slot] += 1
+
+
+@kernel
+def _chances(block: Block, seed: int, out: Array) -> None:
+    for i in range(len(block.starts) - 1):
+        key = stream(seed, block.first + i)
+        for entry in range(np.uint64(block.starts[i]), np.uint64(block.starts[i + 1])):
+            out[entry] = uniform(key, block.columns[entry])
+
+
+@kernel
+def _below(chances: Array, levels: Array, rates: Array, entries: Array) -> int:
+    found = 0
+    for entry in range(len(chances)):
+        if chances[entry] < rates[levels[entry] if len(levels) else 0]:
+            entries[found] = entry
+            found += 1
+    return found

@@ -1,0 +1,134 @@
+"""Work over all entries of a factored matrix, a tile at a time: its largest, its barrier, each row's best."""
+
+import itertools
+
+import numpy as np
+
+from .jit import inline, kernel
+from .rows import dot
+from .special import log
+from .vectors import Array, aligned, any_above, lanes, load, store, total, zeros
+
+TILE_HEIGHT, TILE_WIDTH = 96, 512  # A tile of float64 stays within the second-level cache.
+
+
+def largest_entry(left: Array, right: Array, known: float = 0.0) -> float:
+    """max(known, ‖left @ rightᵀ‖∞), exactly. Sorting by norm lets Cauchy–Schwarz rule out most pairs."""
+    return _largest_entry(left, *_by_norm(left), right, *_by_norm(right), float(known))
+
+
+def _by_norm(side: Array) -> tuple[Array, Array]:
+    norms = np.sqrt(np.einsum("ij,ij->i", side, side))
+    order = np.argsort(-norms)
+    return order, norms[order]
+
+
+@kernel
+def _largest_entry(
+    u: Array, rows: Array, row_norms: Array, v: Array, columns: Array, norms: Array, best: float
+) -> float:
+    for a in range(len(rows)):
+        for b in range(len(columns)):
+            if row_norms[a] * norms[b] * (1 + 1e-12) <= best:
+                break
+            best = max(best, abs(dot(u[rows[a]], v[columns[b]])))
+    return best
+
+
+def barrier(left: Array, right: Array) -> tuple[float, Array, Array]:
+    """−Σ log(1 − x²) over the entries x of left @ rightᵀ, and an array for each factor.
+
+    The sum is infinite if any |x| ≥ 1. An array holds the gradient and, in one more column, the sum of
+    squared slopes, which tells how near the bound is.
+    """
+    rank, size = left.shape[1], len(right)
+    right = np.vstack([right, np.zeros((-size % 16, rank))])
+    own, other, own_squares, squares = (
+        np.zeros_like(left),
+        np.zeros_like(right),
+        np.zeros(len(left)),
+        np.zeros(len(right)),
+    )
+    value, buffer = 0.0, aligned(1, min(TILE_HEIGHT, len(left)) * min(TILE_WIDTH, len(right)), float)[0]
+    for i, j in itertools.product(range(0, len(left), TILE_HEIGHT), range(0, size, TILE_WIDTH)):
+        rows, columns = slice(i, i + TILE_HEIGHT), slice(j, j + TILE_WIDTH)
+        u, v = left[rows], right[columns]
+        tile = np.matmul(u, v.T, out=buffer[: len(u) * len(v)].reshape(len(u), len(v)))
+        value += _barrier(tile, own_squares[rows], squares[columns])
+        if value == np.inf:
+            break
+        own[rows] += tile @ v
+        other[columns] += tile.T @ u
+    return value, np.column_stack([own, own_squares]), np.column_stack([other, squares])[:size]
+
+
+@kernel
+def _barrier(tile: Array, row_squares: Array, column_squares: Array) -> float:
+    """Replace scores by the barrier's slopes. Logarithms and divisions are slow, so entries share them."""
+    step, logs, least = lanes(tile), zeros(tile), zeros(tile) + 1.0
+    for i in range(len(tile)):
+        squares = zeros(tile)
+        for first in range(0, tile.shape[1], 16 * step):
+            product = zeros(tile) + 1.0
+            for e in range(first, min(first + 16 * step, tile.shape[1]), 2 * step):
+                x, y = load(tile, (i, e)), load(tile, (i, e + step))
+                p, q = 1.0 - x * x, 1.0 - y * y
+                product, least, inverse = product * (p * q), np.minimum(least, np.minimum(p, q)), 2.0 / (p * q)
+                x, y = x * q * inverse, y * p * inverse
+                store(tile, (i, e), x)
+                store(tile, (i, e + step), y)
+                store(column_squares, e, load(column_squares, e) + x * x)
+                store(column_squares, e + step, load(column_squares, e + step) + y * y)
+                squares += x * x + y * y
+            logs += log(product)
+        row_squares[i] += total(squares)
+    return np.inf if any_above(-least, -1e-15) else -total(logs)
+
+
+@inline
+def _sink(scores: Array, columns: Array, score: float, column: int) -> None:
+    """Replace the root of a heap whose root is its worst entry. Of equal scores, the later column is worse."""
+    at = 0
+    while (child := 2 * at + 1) < len(scores):
+        other = min(child + 1, len(scores) - 1)
+        if scores[other] < scores[child] or (scores[other] == scores[child] and columns[other] > columns[child]):
+            child = other
+        if scores[child] > score or (scores[child] == score and columns[child] < column):
+            break
+        scores[at], columns[at], at = scores[child], columns[child], child
+    scores[at], columns[at] = score, column
+
+
+@kernel
+def keep_best(tile: Array, first: int, width: int, hidden: Array, scores: Array, columns: Array) -> None:
+    """Offer a tile, whose `width` columns start at `first`, to each row's heap. Bits in `hidden` rule entries out."""
+    for i in range(len(tile)):
+        line, best, chosen = tile[i], scores[i], columns[i]
+        for k in range(0, width, lanes(tile)):
+            if any_above(load(line, k), best[0]):
+                for e in range(k, min(k + lanes(tile), width)):
+                    j = first + e
+                    if line[e] > best[0] and not hidden[i, j >> 3] >> (j & 7) & 1:
+                        _sink(best, chosen, line[e], j)
+
+
+@kernel
+def sort_heaps(scores: Array, columns: Array) -> None:
+    """Best first."""
+    for i in range(len(scores)):
+        for last in range(scores.shape[1] - 1, 0, -1):
+            score, column = scores[i, last], columns[i, last]
+            scores[i, last], columns[i, last] = scores[i, 0], columns[i, 0]
+            _sink(scores[i, :last], columns[i, :last], score, column)
+
+
+@kernel
+def hide(hidden: Array, rows: Array, starts: Array, columns: Array, places: Array) -> None:
+    """Set the bits of what each of a block's `rows` has seen. Negative rows and places are passed over."""
+    for i in range(len(rows)):
+        row = rows[i]
+        if 0 <= row < len(starts) - 1:
+            for e in range(starts[row], starts[row + 1]):
+                j = places[columns[e]]
+                if j >= 0:
+                    hidden[i, j >> 3] |= 1 << (j & 7)

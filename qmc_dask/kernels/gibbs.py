@@ -1,0 +1,141 @@
+"""The Gibbs pass, which serves rows and columns alike: draw the noise, then each scale and factor."""
+
+import math
+
+import numpy as np
+
+from .block import Block
+from .jit import inline, kernel, routine
+from .links import (
+    CURVATURE,
+    GAUSSIAN,
+    LOGIT,
+    SCORE,
+    SHARPNESS,
+    SLOPE,
+    SPARE,
+    SPREAD,
+    TINY,
+    WEIGHT,
+    Link,
+    bracket,
+    distances,
+    line_total,
+    sharpen,
+    workspace,
+)
+from .random import fill_normal, gamma, stream, uniform
+from .rows import assign, axpy, combine, dots, gather, gram, transform, whiten
+from .special import LOG_ROOT_2_PI, ROOT_2_PI, exp, log, mills, quantile
+from .variational import Posterior, RowPrior
+from .vectors import Array, Vector, aligned, lanes, load, positive, store, zeros
+
+SERIES = 6  # Terms of the Pólya–Gamma series that are drawn. The rest add their mean.
+
+
+@inline
+def truncated_normal(a: Vector, b: Vector, u: Vector) -> Vector:
+    """The u-quantile of a standard normal variable between a and b, where a + b ≤ 0."""
+    nearest = np.minimum(b, 0.0)
+    below = exp(0.5 * (nearest - a) * (nearest + a)) * mills(-a)
+    tail = exp(0.5 * (nearest - b) * (nearest + b)) * mills(abs(b))
+    mass = positive(b, ROOT_2_PI - tail, tail) - below
+    lower, upper = below + u * mass, positive(b, tail + (1.0 - u) * mass, ROOT_2_PI)
+    flip = positive(b, lower - upper, 0.0)
+    z = quantile(log(np.maximum(positive(flip, upper, lower), TINY)) - 0.5 * nearest * nearest - LOG_ROOT_2_PI)
+    return positive(flip, -z, z)
+
+
+@inline
+def truncated_logistic(a: Vector, b: Vector, u: Vector) -> Vector:
+    """As `truncated_normal`, from F(z) = F(b) · share."""
+    at_b = exp(-abs(b))
+    nearest, above = np.minimum(b, 0.0), positive(b, at_b, 1.0) / (1.0 + at_b)
+    share = u + (1.0 - u) * exp(a - nearest) * (1.0 + at_b) / (1.0 + exp(a))
+    return nearest + log(share / ((1.0 + at_b) * np.maximum(1.0 - share + share * above, TINY)))
+
+
+@inline
+def _uniforms(key: int, e: int, work: Array) -> Vector:
+    for lane in range(lanes(work)):
+        work[SPARE, lane] = uniform(key, e + lane)
+    return load(work, (SPARE, 0))
+
+
+@inline
+def _logistic_precision(key: int, e: int, z: Vector, work: Array) -> Vector:
+    """A logistic z is normal with a random precision, which given z is Pólya–Gamma(2, z)."""
+    size = np.maximum(abs(z), 0.05)
+    precision = (1.0 - exp(-size)) / ((1.0 + exp(-size)) * size)
+    for k in range(SERIES):
+        twice = -log(_uniforms(stream(key, 2 * k), e, work) * _uniforms(stream(key, 2 * k + 1), e, work))
+        precision += (twice - 2.0) / (2 * math.pi**2 * (k + 0.5) ** 2 + 0.5 * size * size)
+    return precision
+
+
+@routine
+def augment(kind: int, key: int, work: Array, n: int) -> None:
+    """Draw each entry's noise. The slope and curvature are then those of a Gaussian observation."""
+    for e in range(0, n, lanes(work)):
+        a, b = distances(work, e)
+        z, precision = a, zeros(work) + 1.0
+        if kind != GAUSSIAN:
+            low, high, u = np.minimum(a, -b), np.minimum(b, -a), _uniforms(key, e, work)
+            z = truncated_logistic(low, high, u) if kind == LOGIT else truncated_normal(low, high, u)
+            z = np.minimum(np.maximum(z, low), high)
+            z = positive(a + b, -z, z)
+        if kind == LOGIT:
+            precision = _logistic_precision(stream(key, -2), e, z, work)
+        precision, sharpness = precision * load(work, (WEIGHT, e)), load(work, (SHARPNESS, e))
+        store(work, (SLOPE, e), precision * sharpness * z)
+        store(work, (CURVATURE, e), precision * sharpness * sharpness)
+        store(work, (SPREAD, e), precision * z * z)
+
+
+@kernel
+def _draw(
+    block: Block, link: Link, own: Posterior, prior: RowPrior, others: Array, scales: Array, seed: int,
+    work: Array, matrix: Array, root: Array, scratch: Array,
+) -> None:  # fmt: skip
+    gradient, pull, noise, whitened = scratch[0], scratch[1], scratch[2], scratch[3]
+    for i in range(len(block.starts) - 1):
+        picks = block.columns[block.starts[i] : block.starts[i + 1]]
+        n, mean, key, change = len(picks), own.means[i], stream(seed, block.first + i), 1.0
+        if n == 0:
+            continue
+        bracket(block, block.starts[i], n, link, work)
+        sharpen(work, picks, own.scales[i], scales)
+        dots(work[SCORE], others, picks, mean)
+        augment(link.kind, stream(key, 0), work, n)
+        if prior.shape < np.inf:
+            old = own.scales[i] ** 2
+            rate = prior.shape + 0.5 * line_total(work, SPREAD, n) / old
+            change = gamma(stream(key, 1), prior.shape + 0.5 * line_total(work, WEIGHT, n)) / rate / old
+            own.scales[i] *= math.sqrt(change)
+            for e in range(0, n, lanes(work)):
+                store(work, (SLOPE, e), change * load(work, (SLOPE, e)))
+                store(work, (CURVATURE, e), change * load(work, (CURVATURE, e)))
+
+        assign(pull, 1.0, prior.means[i])
+        axpy(pull, -1.0, mean)
+        combine(gradient, prior.precision, pull)
+        gather(gradient, others, picks, work[SLOPE])
+        for d in range(len(root)):
+            assign(matrix[d], 1.0, prior.precision[d])
+        gram(matrix, others, picks, work[CURVATURE])
+        for d in range(len(root)):
+            if prior.precision[d, d] == 0:
+                matrix[d, d] = 1e20  # The pinned lane stays where it is.
+        whiten(root, matrix, prior.floor)
+        fill_normal(stream(key, 2), noise)
+        transform(whitened, root, gradient)
+        axpy(noise, 1.0, whitened)
+        combine(pull, root, noise)
+        axpy(mean, 1.0, pull)
+
+
+def draw(block: Block, link: Link, own: Posterior, prior: RowPrior, others: Array, scales: Array, seed: int) -> None:
+    """Replace the means and scales of `own` by a draw given the other side's."""
+    used, dtype = len(prior.precision), others.dtype
+    matrices = aligned(used + 3 & ~3, used, dtype), aligned(used, used, dtype), aligned(4, used, dtype)
+    _draw(block, link, own, prior, others, scales, seed, workspace(block.longest, dtype), *matrices)

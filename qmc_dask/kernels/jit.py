@@ -1,0 +1,64 @@
+"""All compilation policy: flags, and a disk cache that is neither stale nor written by two processes."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import platformdirs
+from filelock import FileLock
+from numba.core.compiler_lock import global_compiler_lock
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Without Numba's runtime there is no reference counting, which would dominate on short rows.
+FLAGS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def _cache_folder() -> Path | None:
+    """A folder named after every kernel's source, because Numba overlooks edits to a callee's file."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("qmc_dask")
+    folder = Path(root, hashlib.sha256(sources).hexdigest()[:16])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+_FOLDER = _cache_folder()
+
+
+def inline(function: Function) -> Function:
+    """Compile a small helper into each kernel that calls it."""
+    return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **FLAGS)(function))
+
+
+def routine(function: Function) -> Function:
+    """Compile a larger helper that only kernels call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **FLAGS)(function))
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls, and keep the result on disk."""
+    dispatcher: Any = numba.njit(nogil=True, **FLAGS)(function)
+    if _FOLDER is not None:
+        _cache(dispatcher, _FOLDER)
+    return cast(Function, dispatcher)
+
+
+def _cache(dispatcher: Any, folder: Path) -> None:
+    settings: Any = numba.config
+    usual, settings.CACHE_DIR = settings.CACHE_DIR, str(folder)
+    dispatcher.enable_caching()
+    settings.CACHE_DIR = usual
+    compile_unguarded = dispatcher.compile
+
+    def compile_in_turn(signature: Any) -> Any:
+        with global_compiler_lock, FileLock(folder / f"{dispatcher.__name__}.lock"):
+            return compile_unguarded(signature)
+
+    dispatcher.compile = compile_in_turn

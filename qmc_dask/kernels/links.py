@@ -1,0 +1,291 @@
+"""The likelihoods, written once: score and observation in; loss, slope and curvature out.
+
+An observation says that score + noise fell between two edges, which coincide for a real value. In
+units of the noise they lie at a and b from the score, and the probability is f = F(b) − F(a).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .block import Block
+from .jit import inline, kernel, routine
+from .special import LOG_ROOT_2_PI, ROOT_2_PI, exp, log, mills
+from .vectors import Array, Vector, aligned, lanes, load, positive, read, store, total, zeros
+
+PROBIT, LOGIT, GAUSSIAN = range(3)
+FAR = 1e15  # Stands for infinity; its square is finite in float32.
+TINY = 1e-30
+LOGISTIC_VARIANCE = 8 / np.pi  # Of the normal distribution that the logistic one resembles most.
+
+# The lines of a workspace, each with one number per entry of the row in hand.
+SCORE, LOW, HIGH, SHARPNESS, WEIGHT, SLOPE, CURVATURE, SPREAD, SPARE = range(9)
+
+
+class Link(NamedTuple):
+    """A likelihood as the kernels see it, on the solver's own scale."""
+
+    kind: int
+    lower: Array  # (K,) each level's lower edge
+    upper: Array
+    centre: float = 0.0  # The user's score is centre + unit · ours.
+    unit: float = 1.0
+    sharpness: float = 1.0  # The inverse of the noise.
+
+    @classmethod
+    def ordinal(cls, kind: int, thresholds: Array, unit: float = 1.0) -> "Link":
+        return cls(kind, np.append(-FAR, thresholds), np.append(thresholds, FAR), 0.0, float(unit))
+
+    @property
+    def thresholds(self) -> Array:
+        return self.upper[:-1]
+
+    @property
+    def variance(self) -> float:
+        """Of the noise, at a sharpness of 1."""
+        return LOGISTIC_VARIANCE if self.kind == LOGIT else 1.0
+
+    def blurred(self, scales: Array, doubts: Array) -> Array:
+        """The sharpness that is left when scores with these variances are added to the scaled noise."""
+        return 1 / np.sqrt(1 / np.square(scales * self.sharpness) + doubts / self.variance)
+
+
+def workspace(entries: int, dtype: np.dtype) -> Array:
+    return aligned(SPARE + 1, entries + 16, dtype)
+
+
+@inline
+def probit(a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vector, Vector]:
+    """−log f, then F′/f and F″/f at each edge. Needs a + b ≤ 0, so that no tail cancels."""
+    nearest = np.minimum(b, 0.0)  # Everything is divided by the density here, so nothing underflows.
+    at_a, at_b = exp(0.5 * (nearest - a) * (nearest + a)), exp(0.5 * (nearest - b) * (nearest + b))
+    tail = at_b * mills(abs(b))
+    mass = np.maximum(positive(b, ROOT_2_PI - tail, tail) - at_a * mills(-a), TINY)
+    inverse = 1.0 / mass
+    pa, pb = at_a * inverse, at_b * inverse
+    return 0.5 * nearest * nearest + LOG_ROOT_2_PI - log(mass), pa, pb, -a * pa, -b * pb
+
+
+@inline
+def logit(a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vector, Vector]:
+    """As `probit`, from f = F(b) F(−a) (1 − exp(a − b))."""
+    at_a, at_b, ratio = exp(a), exp(-abs(b)), exp(a - b)
+    below_a, above_b = at_a / (1.0 + at_a), positive(b, at_b, 1.0) / (1.0 + at_b)
+    gap = np.maximum(1.0 - ratio, TINY)
+    pa, pb = below_a + ratio / gap, above_b + ratio / gap
+    loss = log((1.0 + at_a) * (1.0 + at_b) / gap) - np.minimum(b, 0.0)
+    return loss, pa, pb, pa * (1.0 - 2.0 * below_a), pb * (2.0 * above_b - 1.0)
+
+
+@inline
+def edge_terms(kind: int, a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vector, Vector]:
+    """`probit` or `logit` for any a < b, by reflecting into the lower tail."""
+    flip, low, high = a + b, np.minimum(a, -b), np.minimum(b, -a)
+    loss, pa, pb, ca, cb = probit(low, high) if kind == PROBIT else logit(low, high)
+    return (loss, positive(flip, pb, pa), positive(flip, pa, pb), positive(flip, -cb, ca), positive(flip, -ca, cb))
+
+
+@inline
+def terms(kind: int, a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vector]:
+    """The loss, the slope and curvature of log f in the score, and its slope in the log of the noise."""
+    if kind == GAUSSIAN:
+        return 0.5 * a * a, a, 0.0 * a + 1.0, a * a - 1.0
+    loss, pa, pb, ca, cb = edge_terms(kind, a, b)
+    slope = pa - pb
+    return loss, slope, np.minimum(np.maximum(slope * slope + ca - cb, 0.0), 1.0), a * pa - b * pb
+
+
+@routine
+def bracket(block: Block, start: int, n: int, link: Link, work: Array) -> None:
+    """Fill in the edges, weights and sharpness of n entries. The padding gets no weight."""
+    low, high, weight = work[LOW], work[HIGH], work[WEIGHT]
+    for e in range(0, n, lanes(work)):
+        store(work, (WEIGHT, e), zeros(work) + 1.0)
+        store(work, (SHARPNESS, e), zeros(work) + link.sharpness)
+    if len(block.levels):
+        for e in range(n):
+            level = read(block.levels, start + e)
+            low[e], high[e] = link.lower[level], link.upper[level]
+    else:
+        for e in range(n):
+            low[e] = high[e] = (read(block.values, start + e) - link.centre) / link.unit
+    if len(block.weights):
+        for e in range(n):
+            weight[e] = read(block.weights, start + e)
+    store(work, (WEIGHT, n), zeros(work))
+    store(work, (LOW, n), zeros(work))
+    store(work, (HIGH, n), zeros(work) + 1.0)
+
+
+@inline
+def sharpen(work: Array, picks: Array, scale: float, scales: Array) -> None:
+    """Multiply the entries' sharpness by their row's and columns' scales, if there are any."""
+    for e in range(len(picks) if len(scales) else 0):
+        work[SHARPNESS, e] *= scale * scales[picks[e]]
+
+
+@inline
+def line_total(work: Array, line: int, n: int) -> float:
+    sums = zeros(work)
+    for e in range(0, n, lanes(work)):
+        sums += load(work, (line, e))
+    return total(sums)
+
+
+@inline
+def distances(work: Array, e: int) -> tuple[Vector, Vector]:
+    """From the scores to their edges, in units of the noise, whose inverse is the sharpness."""
+    score, sharpness = load(work, (SCORE, e)), load(work, (SHARPNESS, e))
+    return (load(work, (LOW, e)) - score) * sharpness, (load(work, (HIGH, e)) - score) * sharpness
+
+
+@inline
+def _differentiate(kind: int, work: Array, n: int) -> float:
+    losses = zeros(work)
+    for e in range(0, n, lanes(work)):
+        a, b = distances(work, e)
+        loss, slope, curvature, spread = terms(kind, a, b)
+        weight, sharpness = load(work, (WEIGHT, e)), load(work, (SHARPNESS, e))
+        store(work, (SLOPE, e), weight * sharpness * slope)
+        store(work, (CURVATURE, e), weight * sharpness * sharpness * curvature)
+        store(work, (SPREAD, e), weight * spread)
+        losses += weight * loss
+    return total(losses)
+
+
+@routine
+def differentiate(kind: int, work: Array, n: int) -> None:
+    """Fill in the slopes, curvatures and spreads of n entries."""
+    _differentiate(kind, work, n)  # The compiler drops the logarithms along with the unused loss.
+
+
+@routine
+def measure(kind: int, work: Array, n: int) -> float:
+    """As `differentiate`, and return the summed loss."""
+    return _differentiate(kind, work, n)
+
+
+@inline
+def _fill(block: Block, link: Link, scores: Array, sharpness: Array, start: int, size: int, work: Array) -> int:
+    """Put up to `size` entries whose scores are known into the workspace, and return how many."""
+    n = min(size, len(scores) - start)
+    bracket(block, start, n, link, work)
+    for e in range(n):
+        work[SCORE, e] = read(scores, start + e)
+    for e in range(n if len(sharpness) else 0):
+        work[SHARPNESS, e] = read(sharpness, start + e)
+    store(work, (SCORE, n), zeros(work))
+    return n
+
+
+@kernel
+def _threshold_sums(block: Block, link: Link, scores: Array, sharpness: Array, work: Array, sums: Array) -> float:
+    loss, size = 0.0, work.shape[1] - 16
+    for start in range(0, len(scores), size):
+        n = _fill(block, link, scores, sharpness, start, size, work)
+        if link.kind == GAUSSIAN:
+            loss += measure(link.kind, work, n)
+            continue
+        for e in range(0, n, lanes(work)):
+            a, b = distances(work, e)
+            losses, pa, pb, ca, cb = edge_terms(link.kind, a, b)
+            weight, k = load(work, (WEIGHT, e)), load(work, (SHARPNESS, e))
+            loss += total(weight * losses)
+            slope, curvature = weight * k, weight * k * k
+            store(work, (0, e), slope * pa)
+            store(work, (1, e), -slope * pb)
+            store(work, (2, e), curvature * (pa * pa + ca))
+            store(work, (3, e), curvature * (pb * pb - cb))
+            store(work, (4, e), -curvature * pa * pb)
+        for e in range(n):
+            for line in range(5):
+                sums[block.levels[start + e], line] += work[line, e]
+    return loss
+
+
+class ThresholdTerms(NamedTuple):
+    """The loss, with its gradient (K − 1,) and Hessian in the thresholds. They add up over blocks."""
+
+    loss: float
+    gradient: Array
+    hessian: Array
+
+
+def threshold_terms(block: Block, link: Link, scores: Array, sharpness: Array | None = None) -> ThresholdTerms:
+    """The terms of a block's entries, given each one's score and, optionally, inverse noise."""
+    sums, work = np.zeros((max(len(link.lower), 1), 5)), workspace(512, scores.dtype)
+    loss = _threshold_sums(block, link, scores, scores[:0] if sharpness is None else sharpness, work, sums)
+    low, high, low_low, high_high, low_high = sums.T
+    coupling = np.diag(low_high[1:-1], 1)[: len(low) - 1, : len(low) - 1]
+    return ThresholdTerms(loss, low[1:] + high[:-1], np.diag(low_low[1:] + high_high[:-1]) + coupling + coupling.T)
+
+
+@inline
+def _lower_tail(kind: int, z: Vector) -> Vector:
+    """F(−|z|)."""
+    if kind == PROBIT:
+        return exp(-0.5 * z * z) * mills(abs(z)) * (1 / ROOT_2_PI)
+    odds = exp(-abs(z))
+    return odds / (1.0 + odds)
+
+
+@kernel
+def _probabilities(link: Link, lines: Array, out: Array) -> None:
+    for e in range(0, lines.shape[1], lanes(lines)):
+        score, sharpness = load(lines, (0, e)), load(lines, (1, e))
+        a, tail_a = zeros(lines) - 1.0, zeros(lines)
+        for level in range(len(out)):
+            b = (link.upper[level] - score) * sharpness
+            tail_b = _lower_tail(link.kind, b)
+            mass = positive(a, tail_a - tail_b, positive(b, 1.0 - tail_a - tail_b, tail_b - tail_a))
+            store(out, (level, e), np.maximum(mass, TINY))
+            a, tail_a = b, tail_b
+
+
+@kernel
+def _expectation(link: Link, lines: Array, steps: Array) -> None:
+    for e in range(0, lines.shape[1], lanes(lines)):
+        score, sharpness, above = load(lines, (0, e)), load(lines, (1, e)), zeros(lines)
+        for level in range(len(steps)):
+            z = (link.upper[level] - score) * sharpness
+            tail = _lower_tail(link.kind, z)
+            above += steps[level] * positive(z, tail, 1.0 - tail)
+        store(lines, (0, e), above)
+
+
+def _lines(scores: Array, sharpness: Array, dtype: DTypeLike) -> Array:
+    lines = aligned(2, len(scores), dtype)
+    lines[0, : len(scores)], lines[1, : len(scores)] = scores, sharpness
+    return lines
+
+
+def probabilities(link: Link, scores: Array, sharpness: Array) -> Array:
+    """(n, K), in float64 so that each line sums to one."""
+    out = aligned(len(link.upper), len(scores), np.float64)
+    _probabilities(link, _lines(scores, sharpness, np.float64), out)
+    return out[:, : len(scores)].T
+
+
+def expectation(link: Link, scores: Array, sharpness: Array, numbers: Array) -> Array:
+    """``probabilities(…) @ numbers``, in the scores' precision and without the matrix."""
+    lines, span = _lines(scores, sharpness, scores.dtype), numbers[-1] - numbers[0]
+    _expectation(link, lines, np.diff(numbers) / span)
+    return numbers[0] + span * np.minimum(lines[0, : len(scores)], 1.0, dtype=float)
+
+
+@kernel
+def _slopes(block: Block, link: Link, scores: Array, sharpness: Array, work: Array, out: Array) -> None:
+    size = work.shape[1] - 16
+    for start in range(0, len(scores), size):
+        n = _fill(block, link, scores, sharpness, start, size, work)
+        differentiate(link.kind, work, n)
+        for e in range(n):
+            out[0, start + e], out[1, start + e] = work[SLOPE, e], work[CURVATURE, e]
+
+
+def slopes(block: Block, link: Link, scores: Array, sharpness: Array) -> tuple[Array, Array]:
+    """The slope and curvature of each entry's log-likelihood."""
+    out = np.empty((2, len(scores)), scores.dtype)
+    _slopes(block, link, scores, sharpness, workspace(512, scores.dtype), out)
+    return out[0], out[1]

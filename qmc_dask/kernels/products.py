@@ -1,0 +1,71 @@
+"""Products with a block as a sparse matrix, and entries of a factored matrix."""
+
+import numpy as np
+
+from .block import Block
+from .jit import inline, kernel
+from .rows import dot, gather, scatter
+from .vectors import Array, aligned, lanes, load, total, zeros
+
+
+def multiply(block: Block, entries: Array, right: Array) -> Array:
+    """B @ right, where B has the block's pattern and these entries."""
+    out = aligned(block.height, right.shape[1], right.dtype)
+    _multiply(block.starts, block.columns, entries, right, out)
+    return out
+
+
+def multiply_transposed(block: Block, entries: Array, left: Array, width: int) -> Array:
+    """Bᵀ @ left, for a matrix with `width` columns."""
+    out = aligned(width, left.shape[1], left.dtype)
+    _multiply_transposed(block.starts, block.columns, entries, left, out)
+    return out
+
+
+def scores(left: Array, right: Array, rows: Array, columns: Array) -> Array:
+    """The entries of left @ rightᵀ at (rows, columns)."""
+    out = np.empty(len(rows), left.dtype)
+    _scores(left, right, rows, columns, out)
+    return out
+
+
+def score_moments(u: Array, s: Array, v: Array, t: Array, rows: Array, columns: Array) -> tuple[Array, Array]:
+    """The mean and variance of those entries, for independent factors with means u, v and variances s, t."""
+    out = np.empty((2, len(rows)), u.dtype)
+    _score_moments(u, s, v, t, rows, columns, out)
+    return out[0], out[1]
+
+
+@kernel
+def _multiply(starts: Array, columns: Array, entries: Array, right: Array, out: Array) -> None:
+    for i in range(len(out)):
+        gather(out[i], right, columns[starts[i] : starts[i + 1]], entries[starts[i] : starts[i + 1]])
+
+
+@kernel
+def _multiply_transposed(starts: Array, columns: Array, entries: Array, left: Array, out: Array) -> None:
+    for i in range(len(left)):
+        scatter(out, columns[starts[i] : starts[i + 1]], entries[starts[i] : starts[i + 1]], left[i])
+
+
+@kernel
+def _scores(left: Array, right: Array, rows: Array, columns: Array, out: Array) -> None:
+    for e in range(len(out)):
+        out[e] = dot(left[rows[e]], right[columns[e]])
+
+
+@inline
+def _moments(u: Array, s: Array, v: Array, t: Array) -> tuple[float, float]:
+    mean = variance = zeros(u)
+    for k in range(0, len(u), lanes(u)):
+        a, b = load(u, k), load(v, k)
+        mean += a * b
+        variance += (a * a + load(s, k)) * load(t, k) + load(s, k) * b * b
+    return total(mean), total(variance)
+
+
+@kernel
+def _score_moments(u: Array, s: Array, v: Array, t: Array, rows: Array, columns: Array, out: Array) -> None:
+    for e in range(len(rows)):
+        i, j = rows[e], columns[e]
+        out[0, e], out[1, e] = _moments(u[i], s[i], v[j], t[j])

@@ -1,0 +1,90 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+import qmc_dask
+from qmc_dask import synthetic
+from qmc_dask.cli import main
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+SOLVERS = {
+    "variational": qmc_dask.Variational(),
+    "gibbs": qmc_dask.Gibbs(draws=24),
+    "rtrmc": qmc_dask.RTRMC(),
+    "projected-gradient": qmc_dask.ProjectedGradient(),
+    "log-barrier": qmc_dask.LogBarrier(lam=0.5),
+}
+
+
+@pytest.fixture(params=SOLVERS)
+def solver(request):
+    return SOLVERS[request.param]
+
+
+@pytest.fixture(scope="session")
+def generated():
+    """Large enough for two tasks."""
+    return synthetic.quantized(260, 120, 2, p=0.45, seed=1)
+
+
+@pytest.fixture(scope="session")
+def parts(generated):
+    return generated.data.split(0.15)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Run a command in a fresh folder. A failure must be expected, and must come without a traceback."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fails=False):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert (result.exit_code != 0) == fails, result.output
+        return result.stderr if fails else result.stdout
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("QMC_DASK_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("Set QMC_DASK_DATA to the folder of real data sets.")
+    return folder
+
+
+def triples(data):
+    """Observations as a dictionary, with ids as text."""
+    frame = data.to_frame()
+    return {(str(row), str(column)): value for row, column, value in frame.iloc[:, :3].itertuples(index=False)}
+
+
+def dense(model):
+    return model.row_factors @ model.column_factors.T
+
+
+def identical(a, b):
+    return np.array_equal(a.row_factors, b.row_factors) and np.array_equal(a.column_factors, b.column_factors)
+
+
+def python(code, *arguments, **environment):
+    """Run code in a new process, and return what it prints."""
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
