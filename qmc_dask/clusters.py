@@ -1,0 +1,66 @@
+"""Starting a local cluster, and connecting to any other."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .errors import FitError, InputError
+from .storage import redact
+
+
+@contextmanager
+def local_cluster(workers: int, threads: int = 1, **options: Any) -> Iterator[Any]:
+    """A client of worker processes on this machine. Everything listens on loopback only."""
+    import distributed
+
+    if workers < 1:
+        raise InputError(f"workers must be at least 1, not {workers}.")
+    # Workers inherit deafness to Ctrl-C, so that they are still there when the driver saves its checkpoint.
+    in_main = threading.current_thread() is threading.main_thread()
+    usual = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
+    try:
+        cluster = distributed.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=threads,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+            **options,
+        )
+    finally:
+        if in_main:
+            signal.signal(signal.SIGINT, usual)
+    with cluster, distributed.Client(cluster) as client:
+        yield client
+
+
+def connect(
+    scheduler: str | None = None,
+    scheduler_file: str | None = None,
+    tls_ca_file: str | None = None,
+    tls_cert: str | None = None,
+    tls_key: str | None = None,
+) -> Any:
+    """A client of a running scheduler. TLS files may also come from Dask's own configuration."""
+    import distributed
+
+    if scheduler and not scheduler_file and os.path.isfile(scheduler):
+        scheduler, scheduler_file = None, scheduler
+    if scheduler_file and not os.path.isfile(scheduler_file):
+        raise InputError(f"The scheduler file {scheduler_file} does not exist.")
+    files = {"tls_ca_file": tls_ca_file, "tls_client_cert": tls_cert, "tls_client_key": tls_key}
+    given = {name: path for name, path in files.items() if path}
+    try:
+        security = distributed.Security(require_encryption=True, **given) if given else None
+        return distributed.Client(scheduler, scheduler_file=scheduler_file, security=security, timeout=10)
+    except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
+        raise FitError(
+            f"Cannot connect to the scheduler {redact(scheduler or scheduler_file or '')}: {redact(str(error))}\nCheck "
+            "that it is running. If it uses TLS, give a tls:// address with --tls-ca-file, --tls-cert and --tls-key."
+        ) from error

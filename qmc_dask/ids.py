@@ -1,0 +1,226 @@
+"""The user's ids in one canonical form, so that 196, 196.0 and "196" are one id, and "007" and "7" two.
+
+A set of ids is int64 if every one is a whole number, and text otherwise.
+"""
+
+import re
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from .errors import InputError
+from .kernels import assembly
+
+Ids: TypeAlias = Any  # A NumPy array of int64, or an Arrow array of strings.
+FORMULA = r"[=']|[+@-].*[^\pL\pN_.-]"  # The start of text that a spreadsheet could run, or that looks guarded.
+WHOLE = r"^(0|-?[1-9][0-9]{0,18})$"
+
+
+class BadCell(InputError):
+    """A fault in one entry of a column. Readers catch it to name the file and line."""
+
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(position, reason)
+        self.position, self.reason = position, reason
+
+    def __str__(self) -> str:
+        return f"Entry {self.position}: {self.reason}"
+
+
+class Coded(NamedTuple):
+    """A column as ``distinct[codes]``. The distinct values may repeat, or go unused."""
+
+    codes: np.ndarray  # uint32
+    distinct: Any
+
+    def refuse(self, faulty: np.ndarray, reason: str) -> None:
+        """Raise at the first entry whose value is marked as faulty. `reason` may show it as {}."""
+        if faulty.any() and (entries := faulty[self.codes]).any():
+            position = int(entries.argmax())
+            value = self.distinct[self.codes[position]]
+            raise BadCell(
+                position, reason.format(repr(value.as_py() if isinstance(value, pa.Scalar) else value.item()))
+            )
+
+    def trimmed(self) -> "Coded":
+        """Without the unused values."""
+        used = assembly.count(self.codes, len(self.distinct)) > 0
+        renumber = (used.cumsum() - 1).astype(np.uint32)
+        return Coded(assembly.take(renumber, self.codes), self.distinct.take(np.flatnonzero(used)))
+
+
+def as_column(values: Any) -> Any:
+    """Any sequence as a flat NumPy array of numbers, or else as an Arrow array."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    if isinstance(values, pa.Array):
+        numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+        return to_numpy(values) if numeric and not values.null_count else values
+    if isinstance(values, np.ma.MaskedArray):
+        return as_column(pa.array(values))
+    if getattr(getattr(values, "dtype", None), "kind", "O") in "iuf" and isinstance(values.dtype, np.dtype):
+        return np.asarray(values).reshape(-1)
+    if np.isscalar(values):
+        values = [values]
+    # Arrow takes a list of integers and floats as floats, which would merge large ids.
+    mixed = not hasattr(values, "dtype") or values.dtype == object
+    try:
+        array = pa.array(values, from_pandas=True)
+        if not (
+            mixed and pa.types.is_floating(array.type) and any(isinstance(x, int) and abs(x) > 2**53 for x in values)
+        ):
+            return as_column(array)
+    except (pa.ArrowException, OverflowError, TypeError):
+        pass
+    return pa.array(
+        [None if x is None or x != x else _text(x, position) for position, x in enumerate(values)], pa.string()
+    )
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """An Arrow array without nulls, by a route that does not import pandas."""
+    return np.from_dlpack(array.cast(pa.uint8())).view(bool) if array.type == pa.bool_() else np.from_dlpack(array)
+
+
+def code_text(column: Any) -> Coded:
+    """An Arrow column as trimmed strings. Nulls become empty."""
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(column.type) and (column.null_count or column.dictionary.null_count):
+        column = column.dictionary_decode()
+    if column.null_count:
+        column = column.cast(pa.string()).fill_null("")
+    coded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    codes = to_numpy(coded.indices).astype(np.uint32)
+    return Coded(codes, pc.utf8_trim_whitespace(coded.dictionary.cast(pa.string())))
+
+
+def matches(text: Any, pattern: str) -> np.ndarray:
+    import pyarrow.compute as pc
+
+    return to_numpy(pc.match_substring_regex(text, pattern))
+
+
+def code_ids(values: Any) -> Coded:
+    """A column of ids, with its distinct values in canonical form."""
+    column = as_column(values)
+    if isinstance(column, np.ndarray):
+        coded = _code_numbers(column)
+        return coded if coded.distinct.dtype == np.int64 else _from_numbers(coded, column.dtype)
+    if pa.types.is_dictionary(column.type) and not pa.types.is_string(column.type.value_type):
+        return code_ids(column.dictionary_decode())
+    coded = code_text(column)
+    coded.refuse(matches(coded.distinct, "^$"), "the id is empty")
+    return Coded(coded.codes, canonical(coded.distinct))
+
+
+def canonical(text: Any) -> Ids:
+    """Strings as whole numbers if all are, and otherwise as text in which "196.0" reads "196"."""
+    import pyarrow.compute as pc
+
+    whole = matches(text, WHOLE)
+    if not whole.all():
+        text = pc.replace_substring_regex(text, r"^(0|-?[1-9][0-9]*)\.0+$", r"\1")
+        whole = matches(text, WHOLE)
+    try:
+        return to_numpy(text.cast(pa.int64())) if whole.all() else text
+    except pa.ArrowInvalid:  # Nineteen digits can lie past the range of int64.
+        return text
+
+
+def as_text(ids: Ids) -> Any:
+    return ids if isinstance(ids, pa.Array) else pa.array(ids).cast(pa.string())
+
+
+def concatenate(sets: list[Ids]) -> Ids:
+    if all(isinstance(ids, np.ndarray) for ids in sets):
+        return np.concatenate(sets)
+    return pa.concat_arrays([as_text(ids) for ids in sets])
+
+
+def union(sets: list[Ids]) -> Ids:
+    """All the ids once, sorted."""
+    ids = concatenate(sets)
+    if isinstance(ids, pa.Array):
+        return ids.unique().sort()
+    ids.sort()
+    return ids[np.append(True, ids[1:] != ids[:-1])[: len(ids)]]
+
+
+def positions(ids: Ids, table: Ids) -> np.ndarray:
+    """Where each id stands in a sorted table that holds them all."""
+    if isinstance(table, pa.Array):
+        import pyarrow.compute as pc
+
+        return to_numpy(pc.index_in(as_text(ids), table)).astype(np.uint32)
+    if len(table) and (span := int(table[-1]) - int(table[0])) < 64 * len(ids):
+        direct = np.empty(span + 1, np.uint32)
+        direct[table - table[0]] = np.arange(len(table))
+        return direct[np.asarray(ids) - int(table[0])]
+    return np.searchsorted(table, ids).astype(np.uint32)
+
+
+def to_array(ids: Ids) -> np.ndarray:
+    """Ids as users see them: int64, or objects that are str."""
+    return np.array(ids.to_pylist(), dtype=object) if isinstance(ids, pa.Array) else ids
+
+
+def from_array(ids: np.ndarray) -> Ids:
+    return pa.array(ids, pa.string()) if ids.dtype == object else ids
+
+
+class Index:
+    """Finds the positions of ids in a table, in any order."""
+
+    def __init__(self, table: np.ndarray) -> None:
+        self.table = table
+
+    def find(self, ids: Ids) -> np.ndarray:
+        """Positions of canonical ids, and −1 for those that are not in the table."""
+        if self.table.dtype == object:
+            find = self._by_text.get
+            return np.array([find(str(x), -1) for x in to_array(ids).tolist()], np.int64)
+        if isinstance(ids, pa.Array):
+            numbers = [int(x) if re.match(WHOLE, x) and abs(int(x)) < 2**63 else None for x in ids.to_pylist()]
+            found = self.find(np.array([x or 0 for x in numbers], np.int64))
+            return np.where([x is not None for x in numbers], found, -1)
+        order, table = self._sorted
+        at = np.minimum(table.searchsorted(ids), len(table) - 1)
+        return np.where(table[at] == ids, order[at], -1)
+
+    @cached_property
+    def _by_text(self) -> dict[str, int]:
+        return {text: position for position, text in enumerate(self.table.tolist())}
+
+    @cached_property
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        order = self.table.argsort(kind="stable")
+        return order, self.table[order]
+
+
+def _code_numbers(column: np.ndarray) -> Coded:
+    wide = {"i": np.int64, "u": np.uint64 if column.itemsize == 8 else np.int64, "f": np.float64}[column.dtype.kind]
+    if len(column) < 64:
+        return Coded(np.arange(len(column), dtype=np.uint32), column.astype(wide))
+    coded = assembly.encode(column.astype(wide, copy=False), len(column))
+    assert coded is not None
+    return Coded(*coded)
+
+
+def _from_numbers(coded: Coded, given: np.dtype) -> Coded:
+    numbers: Any = coded.distinct
+    if given.kind == "f":
+        coded.refuse(np.isnan(numbers), "the id is missing")
+        exact = 2.0 ** (np.finfo(given).nmant + 1)
+        coded.refuse(abs(numbers) > exact, "the id {} is a float too large to be exact; give ids as integers or text")
+    if (numbers < 2**63).all() and (numbers % 1 == 0).all():
+        return Coded(coded.codes, numbers.astype(np.int64))
+    return Coded(coded.codes, pa.array([_text(given.type(x), 0) for x in numbers], pa.string()))
+
+
+def _text(value: Any, position: int) -> str:
+    if isinstance(value, float | np.floating) and abs(float(value)) > 2**53:
+        raise BadCell(position, f"{value} is a float too large to be an exact id; give ids as integers or text")
+    return str(int(value)) if isinstance(value, float | np.floating) and value % 1 == 0 else str(value)

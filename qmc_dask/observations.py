@@ -1,0 +1,370 @@
+"""Observed entries in row blocks, in memory or in a store.
+
+Inside the package "row" means the longer side, which is the blocked one. `transposed` says whether
+that is the user's columns. Public attributes always use the user's orientation.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property, partial, reduce
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from . import storage
+from .blocks import Blocks, Runner, add, choose_runner
+from .display import Summarised
+from .errors import InputError, StorageError
+from .kernels import assembly
+from .kernels.block import Block, join
+from .kernels.random import derive
+from .storage import Draft, Location, Stored
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+BLOCK_SIZE = 4_000_000  # Observations in a block of a fit, unless the columns are too many for that.
+
+
+def level_numbers(levels: np.ndarray) -> np.ndarray:
+    """The levels as floats. Text levels count from zero."""
+    return np.arange(len(levels), dtype=float) if levels.dtype == object else levels.astype(float)
+
+
+class Labels(NamedTuple):
+    """What indices and level codes stand for."""
+
+    long_ids: np.ndarray  # int64, or objects that are str
+    short_ids: np.ndarray
+    transposed: bool
+    levels: np.ndarray  # Numbers or text, in order; empty for real values.
+    declared: bool = False  # Whether the user gave the levels.
+
+    @property
+    def numbers(self) -> np.ndarray:
+        return level_numbers(self.levels)
+
+    def orient(self, a: Any, b: Any) -> tuple[Any, Any]:
+        """Swap a pair between the user's order and ours."""
+        return (b, a) if self.transposed else (a, b)
+
+
+class Tally(NamedTuple):
+    """What a fit needs to know of the data before it reads any."""
+
+    long_counts: np.ndarray
+    short_counts: np.ndarray
+    level_counts: np.ndarray
+    mean: float
+    deviation: float
+    mean_weight: float  # Zero when there are no weights.
+
+    @property
+    def counts(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.long_counts, self.short_counts
+
+
+class StoredChunk(NamedTuple):
+    """Where a run of rows lies in a store. Workers load it themselves."""
+
+    folder: str
+    name: str
+    entries: dict[str, storage.Entry]
+    first: int
+    counts: np.ndarray
+    width: int
+    n_levels: int
+
+    @property
+    def height(self) -> int:
+        return len(self.counts)
+
+    def load(self) -> Block:
+        arrays = {
+            part: storage.read_array(self.folder, f"{self.name}.{part}", entry) for part, entry in self.entries.items()
+        }
+        starts = np.append(0, self.counts.cumsum(dtype=np.int64))
+        if all(len(array) == starts[-1] for array in arrays.values()):
+            columns, largest = assembly.from_gaps(starts, arrays["gaps"])
+            block = Block.of(self.first, starts, columns, arrays["observed"], arrays.get("weights", np.empty(0)))
+            if largest < self.width and block.levels.max(initial=0) < max(self.n_levels, 1):
+                return block
+        raise StorageError(f"{storage.redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
+
+
+Chunk = Block | StoredChunk
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Observations(Summarised):
+    """The observed entries of a matrix, with their ids and levels. `qmc_dask.ingest` makes them."""
+
+    labels: Labels
+    tally: Tally
+    chunks: tuple[Chunk, ...]
+    notes: dict[str, Any] = field(default_factory=dict)
+    stored: Stored | None = None
+
+    @property
+    def row_ids(self) -> np.ndarray:
+        return self.labels.orient(*self.labels[:2])[0]
+
+    @property
+    def column_ids(self) -> np.ndarray:
+        return self.labels.orient(*self.labels[:2])[1]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_rows, self.n_columns
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.row_ids)
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.column_ids)
+
+    @cached_property
+    def n_observations(self) -> int:
+        return int(self.tally.short_counts.sum())
+
+    @property
+    def levels(self) -> np.ndarray | None:
+        """The distinct values in order, or None for real values."""
+        return self.labels.levels if len(self.labels.levels) else None
+
+    @property
+    def duplicates(self) -> int:
+        """How many input entries gave way to a later one for the same row and column."""
+        return int(self.notes.get("duplicates", 0))
+
+    def __len__(self) -> int:
+        return self.n_observations
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "n_rows": self.n_rows,
+            "n_columns": self.n_columns,
+            "n_observations": self.n_observations,
+            "levels": None if self.levels is None else self.levels.tolist(),
+            "duplicates": self.duplicates,
+            "missing": int(self.notes.get("missing", 0)),
+            "weighted": self.tally.mean_weight > 0,
+        } | self.notes
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the ids and entries, by which a checkpoint knows its data."""
+        digest = hashlib.sha256()
+        entries = [storage.Entry.of(array) for array in (*self.labels[:2], self.labels.levels, self.tally.long_counts)]
+        for chunk in self.chunks:
+            packed = (
+                chunk.entries
+                if isinstance(chunk, StoredChunk)
+                else {k: storage.Entry.of(a) for k, a in _packed(chunk).items()}
+            )
+            entries += packed.values()
+        digest.update(repr(entries).encode())
+        return digest.hexdigest()
+
+    def reader(self, start: int, stop: int) -> Callable[[], Block]:
+        """A call that loads rows ``start:stop`` of the longer side, and carries no more than it needs."""
+        chunks = [c for c in self.chunks if c.first < stop and start < c.first + c.height] or [self.chunks[0]]
+        return partial(_read, [c.cut(start, stop) if isinstance(c, Block) else c for c in chunks], start, stop)
+
+    def column_reader(self, start: int, stop: int) -> Callable[[], Block]:
+        """A call that loads columns ``start:stop`` as the rows of a block. From a store it reads every chunk."""
+        chunks = [_columns(chunk, start, stop) if isinstance(chunk, Block) else chunk for chunk in self.chunks]
+        return partial(_read_columns, chunks, start, stop)
+
+    def bounds(self, tasks: int, size: int = BLOCK_SIZE) -> list[list[int]]:
+        """For each task, the row bounds of its blocks. Tasks get equal work; a row counts as some entries."""
+        work = np.append(0, (self.tally.long_counts + 16).cumsum(dtype=np.int64))
+        edges = np.searchsorted(work, np.linspace(0, work[-1], tasks + 1)).tolist()
+        # Within a task, cut where chunks do, so that streaming reads each chunk once.
+        seams, size = (np.array([chunk.first for chunk in self.chunks]), max(size, 16 * len(self.labels.short_ids)))
+        parts = []
+        for start, stop in pairwise(edges):
+            inside = seams[(seams > start) & (seams < stop)]
+            firsts = np.flatnonzero(np.diff((work[inside] - work[start]) // size, prepend=0))
+            parts.append([start, *inside[firsts].tolist(), stop])
+        return parts
+
+    def blocks(self, runner: Runner, bounds: list[list[int]] | None = None, keep: bool = True) -> Blocks[Block]:
+        """These observations beside a runner's workers."""
+        bounds = bounds or self.bounds(runner.slots())
+        return Blocks.load(runner, [[self.reader(*span) for span in pairwise(part)] for part in bounds], keep)
+
+    def split(
+        self, test: float = 0.1, seed: int = 0, *, paths: tuple[Location, Location] | None = None, force: bool = False
+    ) -> tuple["Observations", "Observations"]:
+        """Hold out each observation with probability `test`. Both parts keep all ids and levels.
+
+        They are written to `paths` (train, test) if given, and otherwise stay in memory.
+        """
+        if not 0 < test < 1:
+            raise InputError(f"The share to hold out must lie between 0 and 1, not {test}.")
+        if paths and len({storage.locate(path) for path in paths} - {self.stored and self.stored.url}) < 2:
+            raise InputError("The data, its training part and its test part need three different paths.")
+        for path in paths or ():
+            storage.check_target(path, "store", force)
+
+        def part(held_out: bool) -> "Observations":
+            makers = [partial(_share, chunk, derive(seed), test, held_out) for chunk in self.chunks]
+            return build(self.labels, makers, paths[held_out] if paths else None, force)
+
+        return part(False), part(True)
+
+    def save(self, path: Location, *, force: bool = False) -> "Observations":
+        """Write a store, and return the observations as read from it."""
+        return build(self.labels, [partial(load_chunk, chunk) for chunk in self.chunks], path, force, self.notes)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Every observation in memory, as columns row, column and value (and weight)."""
+        import pandas as pd
+
+        block = join([load_chunk(chunk) for chunk in self.chunks])
+        rows, columns = self.labels.orient(self.labels.long_ids[block.rows], self.labels.short_ids[block.columns])
+        values = block.values if self.levels is None else self.levels[block.levels]
+        weights = {"weight": block.weights} if len(block.weights) else {}
+        return pd.DataFrame({"row": rows, "column": columns, "value": values} | weights)
+
+    @classmethod
+    def open(cls, path: Location) -> "Observations":
+        """The observations in a store. Only ids and counts are read now."""
+        stored = Stored.open(path, "store")
+        meta, read = stored.meta, stored.read
+        levels = np.array(meta["levels"], dtype=object if meta["text_levels"] else None)
+        labels = Labels(read("long_ids"), read("short_ids"), meta["transposed"], levels, meta["declared"])
+        counts = np.array(meta["level_counts"], np.int64)
+        tally = Tally(read("long_counts"), read("short_counts"), counts, *(meta[name] for name in Tally._fields[3:]))
+        return cls(labels, tally, _stored_chunks(stored, labels, tally), meta["notes"], stored)
+
+
+def build(
+    labels: Labels,
+    makers: Iterable[Callable[[], Block]],
+    path: Location | None = None,
+    force: bool = False,
+    notes: dict[str, Any] | None = None,
+) -> Observations:
+    """Observations from calls that make consecutive blocks, run as tasks."""
+    runner = choose_runner() if path else Runner()
+    with Draft(path, "store", force) if path else nullcontext() as draft:
+        return publish(gather_chunks(labels, makers, draft, runner), draft, notes or {})
+
+
+def gather_chunks(
+    labels: Labels, makers: Iterable[Callable[[], Block]], draft: Draft | None, runner: Runner
+) -> Observations:
+    """Make and tally the blocks, writing them into the draft if there is one."""
+    width, n_levels = len(labels.short_ids), len(labels.levels)
+    jobs = ((make, draft and draft.folder, f"chunk{k}", width, n_levels) for k, make in enumerate(makers))
+    chunks, counts, moments, totals = [], [], [], None
+    for chunk, sums, moment in runner.each(_make_chunk, jobs):
+        chunks.append(chunk)
+        counts.append(chunk.counts.astype(np.uint32))
+        moments.append(moment)
+        totals = sums if totals is None else add(totals, sums)
+    assert totals is not None
+    short_counts, level_counts, weight = totals
+    if n_levels:
+        moments = [(n, value, 0.0) for n, value in zip(level_counts, labels.numbers, strict=True)]
+    n, mean, squares = reduce(_pool_moments, moments)
+    tally = Tally(
+        np.concatenate(counts),
+        short_counts,
+        level_counts,
+        float(mean),
+        math.sqrt(squares / max(n, 1)),
+        weight / max(n, 1),
+    )
+    return Observations(labels, tally, tuple(chunks))
+
+
+def publish(data: Observations, draft: Draft | None, notes: dict[str, Any]) -> Observations:
+    """Attach notes to freshly gathered observations, and publish their draft if there is one."""
+    labels, tally = data.labels, data.tally
+    if draft is None:
+        return Observations(labels, tally, data.chunks, notes)
+    for name in ("long_ids", "short_ids", "long_counts", "short_counts"):
+        draft.write(name, getattr(labels if name.endswith("ids") else tally, name))
+    for chunk in data.chunks:
+        assert isinstance(chunk, StoredChunk)
+        draft.entries |= {f"{chunk.name}.{part}": entry for part, entry in chunk.entries.items()}
+    meta = {
+        "transposed": labels.transposed,
+        "levels": labels.levels.tolist(),
+        "text_levels": labels.levels.dtype == object,
+        "declared": labels.declared,
+        "level_counts": tally.level_counts.tolist(),
+        "chunk_rows": [*(chunk.first for chunk in data.chunks), len(labels.long_ids)],
+        "notes": notes,
+    }
+    stored = draft.publish(meta | {name: float(getattr(tally, name)) for name in Tally._fields[3:]})
+    return Observations(labels, tally, _stored_chunks(stored, labels, tally), notes, stored)
+
+
+def _stored_chunks(stored: Stored, labels: Labels, tally: Tally) -> tuple[StoredChunk, ...]:
+    def chunk(name: str, start: int, stop: int) -> StoredChunk:
+        parts = [part for part in ("gaps", "observed", "weights") if f"{name}.{part}" in stored.entries]
+        entries = {part: stored.entries[f"{name}.{part}"] for part in parts}
+        counts = tally.long_counts[start:stop]
+        return StoredChunk(stored.folder, name, entries, start, counts, len(labels.short_ids), len(labels.levels))
+
+    return tuple(chunk(f"chunk{k}", *span) for k, span in enumerate(pairwise(stored.meta["chunk_rows"])))
+
+
+def _packed(block: Block) -> dict[str, np.ndarray]:
+    weights = {"weights": block.weights} if len(block.weights) else {}
+    return {"gaps": assembly.to_gaps(block.starts, block.columns), "observed": block.observed} | weights
+
+
+def _make_chunk(
+    make: Callable[[], Block], folder: str | None, name: str, width: int, n_levels: int
+) -> tuple[Chunk, Any, Any]:
+    block = make()
+    sums = (
+        assembly.count(block.columns, width),
+        assembly.count(block.levels, n_levels),
+        float(block.weights.sum(dtype=float)),
+    )
+    real = block.values
+    moments = (len(real), real.mean(), real.var() * len(real)) if len(real) else (0, 0.0, 0.0)
+    if folder is None:
+        return block, sums, moments
+    entries = {part: storage.write_array(folder, f"{name}.{part}", array) for part, array in _packed(block).items()}
+    return StoredChunk(folder, name, entries, block.first, block.counts, width, n_levels), sums, moments
+
+
+def _pool_moments(a: tuple[int, float, float], b: tuple[int, float, float]) -> tuple[int, float, float]:
+    """Count, mean and sum of squared deviations of two samples together, without cancellation."""
+    n, gap = a[0] + b[0], b[1] - a[1]
+    return (n, a[1] + gap * b[0] / n, a[2] + b[2] + gap * gap * a[0] * b[0] / n) if a[0] else b
+
+
+def load_chunk(chunk: Chunk) -> Block:
+    return chunk if isinstance(chunk, Block) else chunk.load()
+
+
+def _read(chunks: list[Chunk], start: int, stop: int) -> Block:
+    return join([load_chunk(chunk).cut(start, stop) for chunk in chunks])._replace(first=start)
+
+
+def _columns(block: Block, start: int, stop: int) -> Block:
+    return block.take(np.flatnonzero((block.columns >= start) & (block.columns < stop)))
+
+
+def _read_columns(chunks: list[Chunk], start: int, stop: int) -> Block:
+    block = join([chunk if isinstance(chunk, Block) else _columns(chunk.load(), start, stop) for chunk in chunks])
+    return block.transposed(stop).cut(start, stop)
+
+
+def _share(chunk: Chunk, seed: int, test: float, held_out: bool) -> Block:
+    block = load_chunk(chunk)
+    return block.take(np.flatnonzero((block.chances(seed) < test) == held_out))

@@ -1,0 +1,273 @@
+"""Versioned, checksummed Zarr groups that are published atomically. Only this module imports Zarr.
+
+Arrays go into a subgroup with a random name, the generation. The root's attributes, the manifest, are
+written last and point to it. So a reader sees all of the old generation or all of the new one, on
+object stores too.
+"""
+
+import hashlib
+import json
+import math
+import os
+import platform
+import re
+import uuid
+import zlib
+from contextlib import suppress
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import fsspec
+import numpy as np
+
+from .errors import StorageError
+
+VERSION = 1
+Location: TypeAlias = str | os.PathLike[str]
+_GENERATION = re.compile(r"g[0-9a-f]{16}")
+_OURS = re.compile(rf"{_GENERATION.pattern}|zarr\.(json|[0-9a-f]{{32}}\.partial)")
+
+
+def locate(path: Location) -> str:
+    """A URL as given, or an absolute path, which means the same to every process."""
+    text = os.fspath(path).removeprefix("file://")
+    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def redact(text: str) -> str:
+    """Text without the credentials that its URLs may carry."""
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The file system that serves a location, with no memory of earlier listings, and the path in it."""
+    system, path = fsspec.url_to_fs(url)
+    system.invalidate_cache()
+    return system, path
+
+
+def names_in(url: str) -> list[str]:
+    system, path = filesystem(url)
+    return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)] if system.isdir(path) else []
+
+
+def remove(url: str) -> None:
+    system, path = filesystem(url)
+    with suppress(FileNotFoundError):
+        system.rm(path, recursive=True)
+
+
+def write_bytes(url: str, content: bytes) -> None:
+    """Write or replace a file in one step."""
+    system, path = filesystem(url)
+    if "://" in url:
+        system.pipe_file(path, content)
+    else:
+        system.makedirs(os.path.dirname(path), exist_ok=True)
+        draft = f"{os.path.splitext(path)[0]}.{uuid.uuid4().hex}.partial"
+        system.pipe_file(draft, content)
+        os.replace(draft, path)
+
+
+def write_json(url: str, content: Any) -> None:
+    write_bytes(url, json.dumps(content, indent=1, allow_nan=False).encode())
+
+
+def read_json(url: str) -> Any:
+    system, path = filesystem(url)
+    return json.loads(system.cat_file(path))
+
+
+class Entry(NamedTuple):
+    """What the manifest records of an array."""
+
+    shape: list[int]
+    dtype: str
+    crc32: int
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Entry":
+        if array.dtype.kind in "OTU":
+            return cls(list(array.shape), "string", zlib.crc32("\0".join(array.tolist()).encode()))
+        return cls(list(array.shape), array.dtype.name, zlib.crc32(np.ascontiguousarray(array).data))
+
+
+def write_array(folder: str, name: str, array: np.ndarray) -> Entry:
+    """Write one array of a generation. Any task may, and a replayed one may do so again."""
+    import zarr
+    from zarr.codecs import BloscCodec, Crc32cCodec
+
+    entry = Entry.of(array)
+    row = max(1, math.prod(array.shape[1:]))
+    # Zstandard packs observations tightly. Factors are close to noise, so only speed counts there.
+    blosc = BloscCodec(cname="lz4" if array.dtype.kind == "f" else "zstd", clevel=1, shuffle="shuffle")
+    zarr.create_array(
+        f"{folder}/{name}",
+        shape=array.shape,
+        dtype=str if entry.dtype == "string" else array.dtype,
+        chunks=(max(1, min(len(array), 2**23 // row)), *(max(1, size) for size in array.shape[1:])),
+        compressors=[blosc, Crc32cCodec()],
+        config={"write_empty_chunks": True},
+        overwrite=True,
+    )[...] = array
+    return entry
+
+
+def read_array(folder: str, name: str, entry: Entry) -> np.ndarray:
+    """Read one array, and verify it: Zarr would read a missing chunk as zeros."""
+    import zarr
+
+    try:
+        stored = zarr.open_array(f"{folder}/{name}", mode="r", zarr_format=3)
+        if list(stored.shape) != entry.shape:
+            raise ValueError("its shape is not the recorded one")
+        array = np.asarray(stored[...])
+        if Entry.of(array) != entry:
+            raise ValueError("its checksum is not the recorded one")
+    except MemoryError:
+        raise
+    except Exception as error:  # Damage can surface from any layer of Zarr, as any kind of error.
+        url, _, generation = folder.rpartition("/")
+        require_current(url, generation)
+        raise StorageError(redact(f"{url} is damaged: cannot read {name} ({error}).")) from error
+    return array.astype(object) if entry.dtype == "string" else array
+
+
+def require_current(url: str, generation: str) -> None:
+    if Stored.open(url).generation != generation:
+        raise StorageError(f"{redact(url)} was replaced while it was in use. Open it again.")
+
+
+class Stored(NamedTuple):
+    """A published store, model or checkpoint."""
+
+    url: str
+    kind: str
+    generation: str
+    meta: dict[str, Any]
+    entries: dict[str, Entry]
+
+    @classmethod
+    def open(cls, path: Location, kind: str | None = None) -> "Stored":
+        url = locate(path)
+        shown = redact(url)
+        try:
+            root = read_json(f"{url}/zarr.json")
+            manifest = dict(root["attributes"]["qmc_dask"])
+            version, digest = int(manifest["version"]), manifest.pop("sha256")
+        except (FileNotFoundError, NotADirectoryError):
+            raise StorageError(_why_absent(url, kind or "store or model")) from None
+        except (ValueError, KeyError, TypeError):
+            raise StorageError(f"{shown} is damaged, or is not a qmc_dask {kind or 'store or model'}.") from None
+        if version > VERSION:
+            raise StorageError(f"{shown} has format version {version}, newer than {VERSION}. Upgrade qmc_dask.")
+        if digest != _digest(manifest):
+            raise StorageError(f"{shown} is damaged: its manifest does not match its checksum.")
+        if kind not in (None, manifest["kind"]):
+            raise StorageError(f"{shown} is a {manifest['kind']}, not a {kind}.")
+        entries = {name: Entry(**entry) for name, entry in manifest["arrays"].items()}
+        return cls(url, manifest["kind"], manifest["generation"], manifest["meta"], entries)
+
+    @property
+    def folder(self) -> str:
+        return f"{self.url}/{self.generation}"
+
+    def read(self, name: str) -> np.ndarray:
+        return read_array(self.folder, name, self.entries[name])
+
+
+def is_stored(path: Location) -> bool:
+    """Whether a location is meant as a Zarr group, sound or not."""
+    url = locate(path)
+    return url.endswith(".zarr") or any(_OURS.fullmatch(name) for name in names_in(url))
+
+
+def check_target(path: Location, kind: str, force: bool) -> None:
+    """Refuse to write over anything, except with `force` over one of our own of the same kind."""
+    url = locate(path)
+    system, inner = filesystem(url)
+    names = names_in(url)
+    if system.isfile(inner) or ("zarr.json" not in names and not all(map(_OURS.fullmatch, names))):
+        raise StorageError(f"{redact(url)} exists and is not a qmc_dask {kind}, so it will not be replaced.")
+    if "zarr.json" in names:
+        try:
+            Stored.open(url, kind)
+        except StorageError as error:
+            raise StorageError(f"{error} It will not be replaced: remove it, or choose another path.") from None
+        if not force:
+            raise StorageError(f"{redact(url)} exists. To replace it, give --force (force=True in Python).")
+
+
+def check_writable(path: Location, kind: str, force: bool) -> None:
+    """Find out now, and not after a long fit, whether a result can be published."""
+    try:
+        with Draft(path, kind, force):
+            pass
+    except StorageError:
+        raise
+    except OSError as error:
+        where = f"{redact(locate(path))} cannot be written from {platform.node()}"
+        raise StorageError(f"{where} ({redact(str(error))}). Choose a path that it may write to.") from error
+
+
+class Draft:
+    """A generation being written. Unless it is published, nothing of it is left."""
+
+    def __init__(self, path: Location, kind: str, force: bool = False) -> None:
+        self.url, self.kind, self.force = locate(path), kind, force
+        check_target(self.url, kind, force)
+        # A new local folder is built under another name, so that nothing appears until it is whole.
+        self.root = self.url if "://" in self.url or os.path.exists(self.url) else f"{self.url}.partial"
+        check_target(self.root, kind, force=True)
+        self.generation = f"g{uuid.uuid4().hex[:16]}"
+        self.folder = f"{self.root}/{self.generation}"
+        self.entries: dict[str, Entry] = {}
+        self.published = False
+
+    def __enter__(self) -> Self:
+        current = Stored.open(self.root).generation if "zarr.json" in names_in(self.root) else None
+        self._sweep(keep=current)
+        write_json(f"{self.folder}/zarr.json", _group({}))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self.published:
+            with suppress(OSError):
+                remove(self.folder)
+                if self.root != self.url:
+                    os.rmdir(self.root)
+
+    def write(self, name: str, array: np.ndarray) -> None:
+        self.entries[name] = write_array(self.folder, name, array)
+
+    def publish(self, meta: dict[str, Any]) -> Stored:
+        if "zarr.json" not in names_in(self.folder):
+            raise StorageError(f"Another process began to write {redact(self.url)}, and has taken over.")
+        arrays = {name: entry._asdict() for name, entry in self.entries.items()}
+        manifest = {"kind": self.kind, "version": VERSION, "generation": self.generation}
+        manifest |= json.loads(json.dumps({"meta": meta, "arrays": arrays}))
+        self.published = True  # From here an interrupt must not remove what the manifest may point to.
+        write_json(f"{self.root}/zarr.json", _group({"qmc_dask": manifest | {"sha256": _digest(manifest)}}))
+        self._sweep(keep=self.generation)
+        if self.root != self.url:
+            os.rename(self.root, self.url)
+        return Stored(self.url, self.kind, self.generation, meta, self.entries)
+
+    def _sweep(self, keep: str | None) -> None:
+        for name in names_in(self.root):
+            if _OURS.fullmatch(name) and name not in (keep, "zarr.json"):
+                remove(f"{self.root}/{name}")
+
+
+def _group(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _why_absent(url: str, kind: str) -> str:
+    system, path = filesystem(url)
+    if any(map(_GENERATION.fullmatch, names_in(url))):
+        return f"{redact(url)} is incomplete: its writing was interrupted. Write it again."
+    return f"{redact(url)} is not a qmc_dask {kind}." if system.exists(path) else f"{redact(url)} does not exist."
