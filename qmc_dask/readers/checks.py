@@ -1,0 +1,136 @@
+"""Refuse input that parses but would give a wrong model, and name the option that settles it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import ids
+from ..errors import MAX_LEVELS, InputError
+from ..kernels import assembly
+from .triples import Triples
+
+ENDS = 4
+
+
+class Spectrum(NamedTuple):
+    """Distinct values and their counts: all of them, or if they are not `complete` a few at each end."""
+
+    values: np.ndarray
+    counts: np.ndarray
+    complete: bool
+
+    @classmethod
+    def of(cls, triples: Triples) -> "Spectrum":
+        values, counts = (triples.values.distinct, assembly.count(triples.values.codes, len(triples.values.distinct)))
+        values, counts = values[counts > 0], counts[counts > 0]
+        if len(values) > 4096 and assembly.encode(values, MAX_LEVELS) is None:
+            low, high = values.min(), values.max()
+            inner = values[(values > low) & (values < high)]
+            ends = (values <= inner.min()) | (values >= inner.max())
+            return cls.merge([cls(values[ends], counts[ends], False)])
+        return cls.merge([cls(values, counts, True)])
+
+    @classmethod
+    def merge(cls, parts: Sequence["Spectrum"]) -> "Spectrum":
+        values, codes = np.unique(np.concatenate([part.values for part in parts]), return_inverse=True)
+        counts = np.bincount(codes, np.concatenate([part.counts for part in parts]), len(values))
+        if all(part.complete for part in parts) and len(values) <= MAX_LEVELS:
+            return cls(values, counts, True)
+        ends = np.unique(np.r_[:ENDS, len(values) - ENDS : len(values)].clip(0, len(values) - 1))
+        return cls(values[ends], counts[ends], False)
+
+
+class Ranges(NamedTuple):
+    """The least and greatest value in each column of a wide table, and how many values it has."""
+
+    names: list[str]
+    low: np.ndarray
+    high: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, triples: Triples) -> "Ranges":
+        values, names = triples.values.distinct[triples.values.codes], ids.to_array(triples.columns.distinct)
+        return cls._by(names.astype(str), triples.columns.codes, values, values, np.ones(len(values)))
+
+    @classmethod
+    def merge(cls, parts: Sequence["Ranges"]) -> "Ranges":
+        names, low, high, counts = (np.concatenate(field) for field in zip(*parts, strict=True))
+        return cls._by(names, np.arange(len(names)), low, high, counts)
+
+    @classmethod
+    def _by(
+        cls, names: np.ndarray, codes: np.ndarray, low: np.ndarray, high: np.ndarray, counts: np.ndarray
+    ) -> "Ranges":
+        unique, merged = np.unique(names, return_inverse=True)
+        codes, least, greatest = merged[codes], np.full(len(unique), np.inf), np.full(len(unique), -np.inf)
+        np.minimum.at(least, codes, low)
+        np.maximum.at(greatest, codes, high)
+        return cls(unique.tolist(), least, greatest, np.bincount(codes, counts, len(unique)))
+
+
+def check_missing_code(spectrum: Spectrum, size: int) -> None:
+    """A frequent value, or a few, far from all the others is usually a code for "no answer"."""
+    values, counts, complete = spectrum
+    # Of real values only the ends are known, so only the outermost can be told to stand apart.
+    for k in range(1, len(values)) if complete else (1, len(values) - 1):
+        gap = values[k] - values[k - 1]
+        for odd, rest in [(slice(k, None), slice(None, k)), (slice(None, k), slice(k, None))]:
+            if (
+                len(values[odd]) > min(3 if complete else 1, len(values[rest]))
+                or len(values[rest]) < 2
+                or (values[odd] % 1).any()
+            ):
+                continue
+            # With a code at each end, the other one must not count towards the span.
+            inner = [values[rest]] + [values[rest][1:], values[rest][:-1]] * (len(values[rest]) > 3 and complete)
+            apart = any(gap >= np.ptp(x) and (gap > 3 * np.diff(x).max() or not complete) for x in inner)
+            if apart and counts[odd].sum() >= max(2, size / 1000):
+                codes = ",".join(f"{x:g}" for x in values[odd])
+                raise InputError(
+                    f"The value {codes} occurs {counts[odd].sum():,.0f} times, far from the others "
+                    f"({values[rest][0]:g} to {values[rest][-1]:g}). If it means no answer, give --missing={codes}; "
+                    "if it is real, give --as-is."
+                )
+
+
+def check_scales(ranges: Ranges, spectrum: Spectrum) -> None:
+    """A wide table's columns must share one scale."""
+    seen = ranges.counts >= min(np.median(ranges.counts), 20)
+    seen &= ranges.counts > 0
+    low, high = (
+        np.quantile(ranges.low[seen], 0.5, method="lower"),
+        np.quantile(ranges.high[seen], 0.5, method="lower"),
+    )
+    span, spans = high - low, ranges.high - ranges.low
+    whole = not (spectrum.values % 1).any() and span <= 100
+    slack, narrow = (max(span, 3), span / 4) if whole else (10 * span, span / 100)
+    odd = (ranges.low < low - slack) | (ranges.high > high + slack)
+    odd |= (ranges.counts >= 200) & (spans > 0) & (spans <= narrow)
+    if odd.any() and (whole or span > 0):
+        if 2 * odd.sum() > len(odd) or len(set(zip(ranges.low[odd], ranges.high[odd], strict=True))) < odd.sum():
+            check_missing_code(spectrum, int(ranges.counts.sum()))
+        picked = np.flatnonzero(odd)[:10]
+        listed = ", ".join(f"{ranges.names[k]!r} ({ranges.low[k]:g} to {ranges.high[k]:g})" for k in picked)
+        raise InputError(
+            f"Most columns run from {low:g} to {high:g}, but these are on another scale: {listed}. Leave out "
+            "every column that is not an item with --drop, or pick the items with --items. Name a column of ids "
+            "with --row, and a code for no answer with --missing. If all share one scale, give --as-is."
+        )
+
+
+def check_long(row_ids: ids.Ids, column_ids: ids.Ids, spectrum: Spectrum, size: int) -> None:
+    """In a wide table read by position, the second column holds answers, just as the third does."""
+
+    def like_values(side: ids.Ids) -> bool:
+        if not isinstance(side, np.ndarray) or not spectrum.complete or len(side) > 21:
+            return False
+        return bool(spectrum.values[0] - 1 <= side[0] and side[-1] <= spectrum.values[-1] + 1)
+
+    one_each, crowded = (len(row_ids) == size, like_values(row_ids) and size > 2 * len(row_ids) * len(column_ids))
+    if size >= 8 and like_values(column_ids) and (one_each or crowded):
+        raise InputError(
+            "The second column looks like answers and not like ids. If the table has one line per row and one "
+            "column per item, give --wide. If it is long, name its columns with --row, --column and --value."
+        )

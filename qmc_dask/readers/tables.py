@@ -1,0 +1,130 @@
+"""Tables with typed columns: pandas, Arrow and Dask frames, Parquet files and workbooks."""
+
+import csv
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from ..errors import InputError
+from ..ids import BadCell, as_column
+from . import layout as layouts
+from .files import File
+from .layout import Layout
+from .options import Options
+from .triples import PIECE, Piece, Source, Triples
+
+
+def frame(table: Any, options: Options) -> Source:
+    """A pandas frame or an Arrow table."""
+    table, layout = recognise(table, options)
+    step = max(1, PIECE // max(1, len(layout.items)))
+    cut = table.slice if isinstance(table, pa.Table) else lambda start, n: table.iloc[start : start + n]
+    pieces = [Piece(_parse, (cut(k, step), layout, options, "The table", k), PIECE) for k in range(0, len(table), step)]
+    return _source("table", layout, pieces)
+
+
+def recognise(table: Any, options: Options) -> tuple[Any, Layout]:
+    """A table, with any index that holds ids among its columns, and its layout."""
+    if isinstance(table, pa.Table):
+        return table, _layout(table.column_names, table.slice(0, 100).columns, options)
+    table = _with_index(table, options)
+    head = table.iloc[:100]
+    return table, _layout(list(table.columns), [head.iloc[:, k] for k in range(head.shape[1])], options)
+
+
+def dask_frame(lazy: Any, options: Options) -> Source:
+    """Each partition is parsed by the task that computes it."""
+    _, layout = recognise(lazy.partitions[0].map_partitions(lambda part: part.head(100)).compute(), options)
+    parts = enumerate(lazy.to_delayed())
+    return _source(
+        "Dask frame", layout, [Piece(_parse_partition, (part, layout, options, k), PIECE) for k, part in parts]
+    )
+
+
+def parquet(file: File, options: Options) -> Source:
+    import pyarrow.parquet as pq
+
+    with file.open() as stream:
+        reader = pq.ParquetFile(stream)
+        head = next(reader.iter_batches(100), None)
+        sizes = [reader.metadata.row_group(k).num_rows for k in range(reader.num_row_groups)]
+    if head is None:
+        return Source("empty", [])
+    names = ["" if name.startswith("__index_level_") else name for name in head.column_names]
+    layout = _layout(names, head.columns, options)
+    if options.wide and layout.row is None and "" in names:  # pandas puts its index last.
+        layout = layout._replace(row=names.index(""))
+    return _source("Parquet", layout, _row_groups(file, sizes, head.column_names, layout, options))
+
+
+def workbook(file: File, options: Options) -> File:
+    """One sheet as delimited text, in which a line is a row of the sheet."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with file.open() as stream:
+            book = CalamineWorkbook.from_filelike(io.BytesIO(stream.read()), load_merged_cells=False)
+        names = book.sheet_names if options.sheet is None else [options.sheet]
+        sheets = {name: sheet for name in names if (sheet := book.get_sheet_by_name(name)).height}
+    except CalamineError as error:
+        raise InputError(f"{file.name} cannot be read as a workbook: {error}") from error
+    if len(sheets) > 1:
+        raise InputError(f"{file.name} has the sheets {', '.join(map(repr, sheets))}. Choose one with --sheet.")
+    text = io.StringIO()
+    for sheet in sheets.values():
+        csv.writer(text, delimiter="\t").writerows(map(_cells, sheet.to_python(skip_empty_area=False)))
+    return file._replace(content=text.getvalue().encode())
+
+
+def _cells(row: list[Any]) -> list[Any]:
+    return [int(cell) if isinstance(cell, float) and cell % 1 == 0 and abs(cell) <= 2**53 else cell for cell in row]
+
+
+def _with_index(table: Any, options: Options) -> Any:
+    names = list(table.index.names)
+    if names == [None] and (not options.wide or table.index.equals(type(table)(index=range(len(table))).index)):
+        return table
+    return table.rename_axis([name or "" for name in names]).reset_index(allow_duplicates=True)
+
+
+def _layout(names: list[Any], head: list[Any], options: Options) -> Layout:
+    columns = [as_column(column).tolist() for column in head]
+    sample = [
+        ["" if cell is None or cell != cell else str(cell) for cell in line] for line in zip(*columns, strict=True)
+    ]
+    unnamed = not options.wide and names == list(range(len(names)))
+    return layouts.choose(None if unnamed else [str(name).strip() for name in names], sample, len(names), options)
+
+
+def _source(kind: str, layout: Layout, pieces: Any) -> Source:
+    return Source(f"{kind}, {layout.describe()}", pieces, wide=bool(layout.items), positional=layout.positional)
+
+
+def _row_groups(file: File, sizes: list[int], names: list[str], layout: Layout, options: Options) -> Iterator[Piece]:
+    start, across = 0, max(1, len(layout.items))
+    for group, size in enumerate(sizes):
+        yield Piece(_parse_group, (file, group, names, layout, options, start), size * across)
+        start += size
+
+
+def _parse_group(file: File, group: int, names: list[str], layout: Layout, options: Options, start: int) -> Triples:
+    import pyarrow.parquet as pq
+
+    with file.open() as stream:
+        table = pq.ParquetFile(stream).read_row_group(group, [names[k] for k in layout.used], use_threads=False)
+    return _parse({k: table[names[k]] for k in layout.used}, layout, options, file.name, start)
+
+
+def _parse_partition(part: Any, layout: Layout, options: Options, number: int) -> Triples:
+    if part.shape[1] < len(layout.names):
+        part = part.reset_index(allow_duplicates=True)
+    return _parse(part, layout, options, f"Partition {number}", 0)
+
+
+def _parse(table: Any, layout: Layout, options: Options, name: str, start: int) -> Triples:
+    try:
+        return layout.triples(lambda k: table.iloc[:, k] if hasattr(table, "iloc") else table[k], options)
+    except BadCell as fault:
+        raise InputError(f"{name}, record {start + fault.position + 1}: {fault.reason}.") from None

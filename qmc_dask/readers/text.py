@@ -1,0 +1,310 @@
+"""Delimited text, cut into pieces of whole lines that tasks parse with Arrow."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from .. import ids
+from ..errors import MAX_LINE_BYTES, InputError
+from ..ids import BadCell, Coded
+from . import layout as layouts
+from .files import File
+from .layout import Grid, Layout
+from .options import Options
+from .triples import Piece, Source, Triples, long_triples
+
+PIECE_BYTES = 2**25
+HEAD_BYTES = 2**18
+SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "::": "'::'", "|": "'|'", " ": "spaces"}
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+_FILM = re.compile(rb"[0-9]+:\r?\n")
+
+
+csv.field_size_limit(MAX_LINE_BYTES)
+
+
+class Format(NamedTuple):
+    """How a file's lines are split into fields."""
+
+    separator: str
+    width: int
+
+    @property
+    def delimiter(self) -> str:
+        """The single character that stands for the separator after `normalise`."""
+        return self.separator if len(self.separator) == 1 else "\x1f"
+
+    def normalise(self, data: bytes) -> bytes:
+        if self.separator == " " and (
+            any(x in data for x in (b"  ", b"\t", b"\n ", b" \n", b" \r")) or data.strip(b" ") != data
+        ):
+            return b"\n".join(map(b" ".join, map(bytes.split, data.splitlines())))
+        return data.replace(self.separator.encode(), b"\x1f") if len(self.separator) > 1 else data
+
+    def records(self, data: bytes) -> Iterator[tuple[int, list[str]]]:
+        """Each record's last line, counted from 1, and its cells. This is the slow way, for heads and faults."""
+        lines = io.StringIO(self.normalise(data).decode(errors="replace"), newline="")
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.delimiter != " ")
+        return ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+
+
+class Span(NamedTuple):
+    """Whole lines of a file. A task reads them itself if the file allows; otherwise they travel with it."""
+
+    file: File
+    line: int  # Lines before these.
+    offset: int
+    length: int
+    data: bytes | None
+    prefix: bytes = b""
+
+    def read(self) -> bytes:
+        data = self.file.read(self.offset, self.length) if self.data is None else self.data
+        return self.prefix + data if self.prefix else data
+
+
+class Text(NamedTuple):
+    """A text file, whose bytes come out as UTF-8."""
+
+    file: File
+    encoding: str
+
+    @classmethod
+    def of(cls, file: File, options: Options) -> "Text":
+        with file.open() as stream:
+            head = stream.read(HEAD_BYTES)
+        encoding = options.encoding or _detect(head)
+        if encoding is None:
+            raise InputError(f"{file.name} is not text, nor a Parquet, Excel, .npy or .npz file by its name.")
+        try:
+            return cls(file, codecs.lookup(encoding).name)
+        except LookupError:
+            raise InputError(f"There is no encoding called {encoding!r}.") from None
+
+    def spans(self, size: int, skip: int = 0) -> Iterator[tuple[Span, bytes]]:
+        """The file after `skip` lines, cut at line ends that are outside quotes."""
+        direct = self.encoding == "utf-8" and self.file.seekable
+        line, offset, rest = 0, 0, b""
+        with self.file.open() as raw:
+            stream = raw if self.encoding == "utf-8" else codecs.EncodedFile(raw, "utf-8", self.encoding)
+            more = stream.read(size)
+            while data := rest + more:
+                more = stream.read(size)
+                end = _last_line_end(data) if more else len(data)
+                data, rest = data[:end], data[end:]
+                if len(rest) > MAX_LINE_BYTES:
+                    where = f"{self.file.name}, line {line + _count_lines(data) + 1}"
+                    raise InputError(
+                        f"{where} is longer than the limit of {MAX_LINE_BYTES:,} bytes, or has an unclosed quote."
+                    )
+                while line < skip and data:
+                    length = match.end() if (match := re.search(rb"\r\n?|\n", data)) else len(data)
+                    data, line, offset = data[length:], line + 1, offset + length
+                if data:
+                    yield (
+                        Span(self.file, line, offset, len(data), None if direct and (more or line > skip) else data),
+                        data,
+                    )
+                line, offset = line + _count_lines(data), offset + len(data)
+
+    def head(self) -> bytes:
+        """The first lines, enough of them to recognise the layout."""
+        head = b""
+        for _, data in self.spans(HEAD_BYTES):
+            head += data
+            if _count_lines(head) >= 20 or len(head) > MAX_LINE_BYTES:
+                break
+        return head
+
+
+class Table(NamedTuple):
+    """A delimited file as recognised."""
+
+    text: Text
+    format: Format
+    layout: Layout
+    skip: int  # Lines before the data.
+
+    @classmethod
+    def of(cls, text: Text, head: bytes, options: Options) -> "Table":
+        form, records = _sniff(head, options)
+        grid = [cells for _, cells in records]
+        above, header = layouts.find_header(grid, form.width, options)
+        sample = [cells for cells in grid[above:] if any(cells)]
+        layout = layouts.choose(header, sample, form.width, options)
+        return cls(text, form, layout, records[above - 1][0] if above else 0)
+
+    def source(self, options: Options) -> Source:
+        spans = self.text.spans(PIECE_BYTES // (4 if self.layout.items else 1), self.skip)
+        pieces = (
+            Piece(_parse_table, (span, self.format, self.layout, options), span.length // 16) for span, _ in spans
+        )
+        separator = SEPARATORS.get(self.format.separator, repr(self.format.separator))
+        titles = self.skip - self.layout.has_header
+        facts = [self.text.encoding] * (self.text.encoding != "utf-8") + [f"separated by {separator}"]
+        facts += [f"{titles} line{'s' * (titles > 1)} skipped at the top"] * (titles > 0) + [self.layout.describe()]
+        return Source(", ".join(facts), pieces, wide=bool(self.layout.items), positional=self.layout.positional)
+
+
+def is_netflix(head: bytes) -> bool:
+    return bool(_FILM.match(head.lstrip() + b"\n"))
+
+
+def netflix(text: Text, head: bytes, options: Options) -> Source:
+    """A line such as ``17:`` names the film that the lines below it rate."""
+    entries = [line for line in islice(io.BytesIO(head), 100) if line.strip() and not line.strip().endswith(b":")]
+    form = Format(",", entries[0].count(b",") + 1 if entries else 3)
+    if not options.pairs and entries and not re.match(rb"[^,]*,[^,-]*(,|\s*$)", entries[0]):
+        raise InputError("It lists users and films but no ratings, so it can serve only as pairs to predict.")
+
+    def pieces() -> Iterator[Piece]:
+        film = b""
+        for span, data in text.spans(PIECE_BYTES):
+            carried = span._replace(prefix=film, line=span.line - bool(film))
+            yield Piece(_parse_netflix, (carried, form, options), span.length // 16)
+            if (colon := data.rfind(b":")) >= 0:
+                film = data[data.rfind(b"\n", 0, colon) + 1 : colon] + b":\n"
+
+    return Source("Netflix Prize layout, row = user, column = film", pieces())
+
+
+def _parse_table(span: Span, form: Format, layout: Layout, options: Options) -> Triples:
+    data = span.read()
+    fields, kept = _fields(span, data, form, layout.used)
+    try:
+        return layout.triples(
+            lambda k: _unguarded(fields[k]) if k in (layout.row, layout.column) else fields[k], options
+        )
+    except BadCell as fault:
+        raise _located(span, data, form, int(kept[fault.position]), fault.reason) from None
+
+
+def _parse_netflix(span: Span, form: Format, options: Options) -> Triples:
+    data = re.sub(rb":(?=\r?\n|$)", b":" + b"," * (form.width - 1), span.read())
+    fields, kept = _fields(span, data, form, [0] if options.pairs else [0, 1])
+    first = ids.code_text(fields[0])
+    is_film = ids.matches(first.distinct, ":$")[first.codes]
+    films = np.array([int(name[:-1]) for name in first.distinct.take(first.codes[is_film]).to_pylist()], np.int64)
+    entries = np.flatnonzero(~is_film)
+    users = Coded(first.codes[entries], first.distinct).trimmed()
+    try:
+        rows = pa.DictionaryArray.from_arrays(users.codes, users.distinct)
+        values = None if options.pairs else fields[1].take(entries)
+        return long_triples(rows, films[is_film.cumsum()[entries] - 1], values, None, options)
+    except BadCell as fault:
+        raise _located(span, data, form, int(kept[entries[fault.position]]), fault.reason) from None
+
+
+def _fields(span: Span, data: bytes, form: Format, used: list[int]) -> tuple[dict[int, Any], Any]:
+    """The used columns as Arrow dictionaries, without blank lines, and the records that were kept."""
+    import pyarrow.csv as arrow
+
+    names = [str(k) for k in range(form.width)]
+    blank = re.compile(rf"\s*#.*|[\s\"{re.escape(form.delimiter)}]*")
+    try:
+        table = arrow.read_csv(
+            pa.BufferReader(form.normalise(data) or b"\n"),
+            arrow.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
+            arrow.ParseOptions(
+                delimiter=form.delimiter,
+                invalid_row_handler=lambda row: "skip" if blank.fullmatch(row.text) else "error",
+            ),
+            arrow.ConvertOptions(
+                include_columns=[names[k] for k in used],
+                column_types={names[k]: pa.dictionary(pa.int32(), pa.string()) for k in used},
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        raise _malformed(span, data, form, error) from None
+    fields = {k: column.combine_chunks() for k, column in zip(used, table.columns, strict=True)}
+    empty = np.True_
+    for column in fields.values():
+        if not (blanks := ids.matches(column.dictionary, r"^\s*$")).any():
+            return fields, range(table.num_rows)
+        empty = empty & blanks[ids.to_numpy(column.indices)]
+    kept = np.flatnonzero(~empty)
+    return {k: column.take(kept).dictionary_decode() for k, column in fields.items()}, kept
+
+
+def _unguarded(column: Any) -> Any:
+    """Ids without the apostrophe that our CSV output puts before a would-be formula."""
+    import pyarrow.compute as pc
+
+    column = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    cells = pc.replace_substring_regex(column.dictionary, f"^'({ids.FORMULA})", r"\1")
+    return pa.DictionaryArray.from_arrays(column.indices, cells, safe=False)
+
+
+def _located(span: Span, data: bytes, form: Format, record: int, reason: str) -> InputError:
+    lines = (line for line, cells in form.records(data) if len(cells) == form.width)
+    return _at_line(span, data, next(islice(lines, record, None)), reason)
+
+
+def _malformed(span: Span, data: bytes, form: Format, error: Exception) -> InputError:
+    for line, cells in form.records(data):
+        if len(cells) != form.width and any(cells) and not cells[0].startswith("#"):
+            return _at_line(
+                span, data, line, f"expected {form.width} fields, as in the other lines, but found {len(cells)}"
+            )
+        if "UTF8" in str(error) and "\ufffd" in "".join(cells):
+            return _at_line(
+                span, data, line, "this is not UTF-8 like the lines above; give --encoding, such as latin-1"
+            )
+    return InputError(f"{span.file.name} cannot be read after line {span.line}: {error}")
+
+
+def _at_line(span: Span, data: bytes, line: int, reason: str) -> InputError:
+    text = data.splitlines()[line - 1].decode(errors="replace")
+    return InputError(f"{span.file.name}, line {span.line + line}: {reason}. The line is {text[:200]!r}.")
+
+
+def _detect(head: bytes) -> str | None:
+    import chardet
+
+    return chardet.detect(head, include_encodings=ENCODINGS, max_bytes=HEAD_BYTES)["encoding"]
+
+
+def _sniff(head: bytes, options: Options) -> tuple[Format, list[tuple[int, list[str]]]]:
+    """The first separator that splits most lines into the same number of fields, and enough of them."""
+    given = {"\\t": "\t", "tab": "\t", "space": " "}.get(options.separator or "", options.separator)
+    needed, trials = 2 if options.pairs else 3, []
+    head = b"".join(head.splitlines(keepends=True)[:200])
+    for separator in [given] if given else [s for s in SEPARATORS if s.encode() in head] or [","]:
+        records = list(Format(separator, 0).records(head))
+        width, share = _usual_width([cells for _, cells in records])
+        trials.append(
+            ((width >= needed and share > 0.6, width >= needed, width > 1), Format(separator, width), records)
+        )
+    _, form, records = max(trials, key=lambda trial: trial[0])
+    return form, records
+
+
+def _usual_width(grid: Grid) -> tuple[int, float]:
+    widths = Counter(len(cells) for cells in grid if any(cells) and not cells[0].startswith("#")) or Counter([1])
+    width = max(widths, key=lambda width: (widths[width] * (1 if width > 1 else 0.25), width))
+    return width, widths[width] / widths.total()
+
+
+def _last_line_end(data: bytes) -> int:
+    end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
+    if b'"' in data and data.count(b'"', 0, end) % 2:
+        # Either a quoted cell is still open, or some cell holds a stray quote, which is only a character.
+        opening = data.rfind(b'"', 0, end)
+        if data[opening - 1 : opening] in b',;\t| \n"' and end - opening < 2**16:
+            quotes = 1
+            while quotes % 2 and end:
+                start = data.rfind(b"\n", 0, end - 1) + 1
+                quotes, end = quotes + data.count(b'"', start, end), start
+    return end
+
+
+def _count_lines(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10)) or data.count(b"\r")

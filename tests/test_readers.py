@@ -1,0 +1,340 @@
+"""Files as people really have them."""
+
+import bz2
+import gzip
+import io
+import uuid
+import zipfile
+
+import dask.dataframe as dd
+import fsspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import scipy.io
+import scipy.sparse
+import sparse
+from conftest import triples
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qmc_dask import InputError, ingest, ingestion
+from qmc_dask.readers import text
+
+LINES = [(1, 31, 4), (1, 52, 3.5), (7, 31, 2), (7, 600, 5), (12, 52, 1), (12, 600, 4)]
+CLEAN = {(str(row), str(column)): value for row, column, value in LINES}
+
+
+def spell(pattern, header=""):
+    return header + "".join(pattern.format(*line, comma=str(line[2]).replace(".", ",")) for line in LINES)
+
+
+PLAIN = spell("{},{},{}\n", "user,item,rating\n")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, name="data.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return ingest(tmp_path / name, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        spell("{},{},{},964982703\n", "userId,movieId,rating,timestamp\n"),
+        spell("{},{},{},964982703\n"),
+        spell("{}\t{}\t{}\n"),
+        spell("{} {} {}\n"),
+        spell("  {}   {} \t{} \n"),
+        spell("{}::{}::{}::978300760\n"),
+        spell("{}|{}|{}\n"),
+        spell("{}\t{}\t{}\n", "user_id:token\titem_id:token\trating:float\n"),
+        spell("{1},{0},{2}\n", "movie,user,rating\n"),
+        spell("{2};{0};{1}\n", "Rating;User-ID;ISBN\n"),
+        spell("{};{};{comma}\n", "USER;ITEM;RATING\n"),
+        spell('{},{},"{comma}"\n'),
+        spell('"{}","{}","{}"\n'),
+        spell("{}, {}, {}\n", "who, what, liking\n"),
+        spell("{}.0,{}.0,{}\n"),
+        spell("9,{},{},{}\n", ",user,item,rating\n"),
+        spell("9 {} {} {}\n", '"user" "item" "rating"\n'),
+        spell("{},{},{},,\n", "user,item,rating,,\n"),
+        spell('{},{},{},"a, b\nc"\n', "user,item,rating,review\n"),
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.rstrip(),
+        PLAIN.replace("\n", "\n\n  \n,,\n"),
+        "My film ratings\n\n" + PLAIN,
+        "Ratings,,\nExported,2024,\n,,\n" + PLAIN,
+        "# made by hand\n" + spell("{},{},{}\n"),
+        "sep=,\n" + PLAIN,
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        spell("{},{},{},café\n", "user,item,rating,note\n").encode("latin-1"),
+    ],
+)
+def test_every_spelling_gives_the_same_observations(read, content):
+    data = read(content)
+    assert triples(data) == CLEAN
+    assert data.shape == (3, 3)
+
+
+def zipped(content):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("ratings.csv", content)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [("a.csv.gz", gzip.compress), ("A.CSV.GZ", gzip.compress), ("a.bz2", bz2.compress), ("a.zip", zipped)],
+)
+def test_compressed(read, name, pack):
+    assert triples(read(pack(PLAIN.encode()), name)) == CLEAN
+
+
+def test_what_was_recognised_is_reported(read, capsys):
+    read(spell("{}\t{}\t{}\n"), progress=True)
+    assert "separated by tabs, no header, row = field 1, column = field 2, value = field 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("piece", [2**25, 37])
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("5\t9\tgood", "'good' is not a number"),
+        ("5\t9", "expected 3 fields"),
+        ("\t9\t4", "id is empty"),
+        ("5\t9\tinf", "not a number"),
+    ],
+)
+def test_a_bad_line_is_named(read, monkeypatch, piece, line, cause):
+    monkeypatch.setattr(text, "PIECE_BYTES", piece * 20)
+    lines = [f"{k}\t{k % 50}\t{k % 5}" if k % 100 else "" for k in range(1000)]
+    lines[733] = line
+    with pytest.raises(InputError, match=rf"data\.csv, line 734: .*{cause}") as error:
+        read("\n".join(lines))
+    assert repr(line) in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "empty"),
+        ("user,item,rating\n", "only a header"),
+        ("a,x,4\nb,y,4\n", "Every value is 4"),
+        ("a,x,NA\nb,y,\n", "missing"),
+        ("1,2,good\n1,3,4\n2,3,5\n", "line 1"),
+        ("1,2\n1,3,4\n2,3,5\n2,4,5\n", "line 1"),
+        ("user,item,answer\na,x,agree\nb,y,disagree\n", "--levels agree,disagree"),
+        ('a;x;"1,250"\nb;y;3\n', "--decimal"),
+        ("s,d,age,dept,y\n1,2,3,4,5\n", "--row NAME"),
+        ("user,item,rating,score\n1,2,3,4\n", "--value"),
+        ("id,q1,q2\n" + "".join(f"{k},{k % 5 + 1},{k % 4 + 1}\n" for k in range(30)), "--wide"),
+        (
+            "".join(f"{k},{k % 9},{[1, 2, 3, 4, 5, 99][k % 6]}\n" for k in range(60)).replace(",", ",i", 0),
+            "--missing=99|--wide",
+        ),
+        ("".join(f"u{k},i{k % 9},{[1, 2, 3, 4, 5, -9][k % 6]}\n" for k in range(60)), "--missing=-9"),
+        ("".join(f"u{k},i{k % 9},{99 if k % 6 else k / 5000}\n" for k in range(50000)), "--missing=99"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not text"),
+        ("1,2," + "3" * 2**25, "longer than the limit"),
+        ("%%MatrixMarket matrix coordinate real general\n1000000000000 5 1\n1 1 2\n", "limit"),
+        ("%%MatrixMarket matrix array real general\n90000000 90000000\n1\n", "more than the file can hold"),
+        ("%%MatrixMarket matrix coordinate real general\n5 5 3\n1 1 2\n2 2 3\n", "promises 3"),
+        ("%%MatrixMarket matrix coordinate real general\n5 5 2\n1 1 2\n6 2 3\n", "from 1 to 5"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_refusals_name_the_cause(read, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(content)
+
+
+def test_a_truncated_archive_is_an_error(read):
+    with pytest.raises(InputError, match="cannot be read"):
+        read(gzip.compress(PLAIN.encode() * 100)[:-20], "a.csv.gz")
+
+
+def test_missing_values_are_counted(read):
+    data = read(PLAIN + "1,600,\n7,52,NA\n12,31,99\n", missing=99)
+    assert (triples(data), data.summary()["missing"]) == (CLEAN, 3)
+
+
+def test_the_last_duplicate_wins(tmp_path):
+    for name, value in [("b.csv", 5), ("a.csv", 4)]:
+        (tmp_path / name).write_text(f"a,x,3\na,x,{value}\n{name},y,1\n")
+    (tmp_path / "README.md").write_text("About these files")
+    for source, last in [(tmp_path, 5), (tmp_path / "*.csv", 5), ([tmp_path / "b.csv", tmp_path / "a.csv"], 4)]:
+        data = ingest(source)
+        assert (triples(data)["a", "x"], data.duplicates) == (last, 3)
+
+
+def test_ids_stay_exact(read):
+    names = [
+        "1",
+        "4294967297",
+        "9007199254740992",
+        "9007199254740993",
+        "9999999999999999999",
+        str(uuid.UUID(int=5)),
+        "007",
+        "7",
+        "NA",
+        "José",
+    ]
+    data = read("".join(f'"81";"{name}";"{k % 3}"\n' for k, name in enumerate(names)).encode("latin-1"))
+    assert sorted(data.column_ids) == sorted(names)
+    assert ingest(([196, 196.0, "196", 2**53 + 1], [1, 2, 3, 4], [1, 2, 3, 4])).row_ids.tolist() == [196, 2**53 + 1]
+    for floats in (np.array([1.0, 2.0**54]), np.array([1, 2**25], np.float32)):
+        with pytest.raises(InputError, match="float"):
+            ingest((floats, [1, 2], [1, 2]))
+
+
+def test_levels(read):
+    assert read(PLAIN, levels="1,2,3,3.5,4,4.5,5").levels.tolist() == [1, 2, 3, 3.5, 4, 4.5, 5]
+    data = read("a,x,Agree\nb,x,none\nb,y,\n", levels="none,neutral,agree")
+    assert (triples(data), data.levels.tolist()) == (
+        {("a", "x"): "agree", ("b", "x"): "none"},
+        ["none", "neutral", "agree"],
+    )
+    with pytest.raises(InputError, match=r"line 3: the value 3\.5 is not one of the levels"):
+        read(PLAIN, levels=[1, 2, 3, 4, 5])
+
+
+def test_netflix_layouts(tmp_path, read, monkeypatch):
+    films = {17: "40213,4,2005-03-02\n6,3,2005-01-01\n", 2: "6,5,2004-02-02\n"}
+    expected = {("40213", "17"): 4, ("6", "17"): 3, ("6", "2"): 5}
+    (tmp_path / "set").mkdir()
+    for film, lines in films.items():
+        (tmp_path / "set" / f"mv_{film:07}.txt").write_text(f"{film}:\n{lines}")
+    assert triples(ingest(tmp_path / "set")) == expected
+    monkeypatch.setattr(text, "PIECE_BYTES", 16)
+    assert (
+        triples(read("".join(f"{film}:\n{lines}" for film, lines in films.items()).replace("\n", "\r\n"))) == expected
+    )
+    with pytest.raises(InputError, match="line 3"):
+        read("17:\n1,4,2005-03-02\n2,x,2005-03-02\n")
+    with pytest.raises(InputError, match="pairs to predict"):
+        read("17:\n40213,2005-03-02\n")
+
+
+SURVEY = "id,q1,q2,q3,age,town\n" + "".join(
+    f"{100 + k},{k % 5 + 1},{['', 2, 99, 5][k % 4]},{k % 3 + 2},{20 + k},Bath\n" for k in range(24)
+)
+
+
+def test_wide_tables(read):
+    data = read("Staff survey\n" + SURVEY, wide=True, drop="age,town", missing=99)
+    assert (data.shape, len(data), data.summary()["missing"]) == ((24, 3), 60, 12)
+    assert triples(data)["101", "q2"] == 2
+    assert triples(read(SURVEY, wide=True, items="q1:q3", missing=[99])) == triples(data)
+    for options, cause in [
+        ({}, "--wide"),
+        ({"wide": True}, "'town'"),
+        ({"wide": True, "drop": "town", "missing": 99}, "'age' .20 to 43"),
+        ({"wide": True, "items": "q1:q3"}, "--missing"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            read(SURVEY, **options)
+
+
+def test_wide_tables_without_ids_are_numbered_across_pieces(read, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_BYTES", 200)
+    monkeypatch.setattr(ingestion, "PIECE", 10)
+    matrix = np.random.default_rng(0).integers(1, 6, (90, 4))
+    assert triples(read(pd.DataFrame(matrix).to_csv(header=False, index=False), wide=True)) == triples(ingest(matrix))
+
+
+def test_matrices_keep_their_shape_and_stored_zeros(tmp_path):
+    matrix = scipy.sparse.coo_array(([0.0, 2.0, 1.0], ([0, 1, 1], [2, 0, 3])), shape=(3, 7))
+    full = np.full((3, 7), np.nan)
+    full[matrix.coords] = matrix.data
+    scipy.io.mmwrite(tmp_path / "m.mtx", matrix)
+    scipy.sparse.save_npz(tmp_path / "m.npz", matrix.tocsr())
+    sparse.save_npz(tmp_path / "p.npz", sparse.COO.from_numpy(full, fill_value=np.nan))
+    np.save(tmp_path / "m.npy", full)
+    for source in [
+        matrix,
+        matrix.tocsc(),
+        sparse.COO.from_numpy(full, fill_value=np.nan),
+        full,
+        np.ma.masked_invalid(full),
+        *tmp_path.iterdir(),
+    ]:
+        data = ingest(source)
+        assert (triples(data), data.shape) == ({("0", "2"): 0, ("1", "0"): 2, ("1", "3"): 1}, (3, 7))
+    with pytest.raises(InputError, match="missing=0"):
+        ingest(matrix.toarray())
+    assert len(ingest(matrix.toarray(), missing=0)) == 2
+
+
+def test_a_symmetric_matrix_is_mirrored(read):
+    data = read("%%MatrixMarket matrix coordinate integer symmetric\n% note\n2 2 2\n1 1 3\n2 1 4\n")
+    assert triples(data) == {("0", "0"): 3, ("1", "0"): 4, ("0", "1"): 4}
+
+
+def test_urls():
+    with fsspec.open("memory://ratings/a.csv", "w") as file:
+        file.write(PLAIN)
+    assert triples(ingest("memory://ratings/*.csv", "memory://ratings.zarr")) == CLEAN
+
+
+def test_weights(read):
+    data = read("user,item,rating,trust\na,x,1,2\nb,x,2,0.5\nc,x,3,0\n", weight="trust")
+    assert data.to_frame()["weight"].tolist() == [2, 0.5]
+    with pytest.raises(InputError, match="weight"):
+        ingest(([1, 2], [1, 1], [1, 2], [1, -1]))
+
+
+def write_excel(frame, path):
+    frame.to_excel(path, index=False, startrow=2, startcol=1)
+
+
+WRITERS = {
+    ".csv": lambda frame, path: frame.to_csv(path, index=False),
+    ".tsv.gz": lambda frame, path: frame.to_csv(path, index=False, sep="\t"),
+    ".txt": lambda frame, path: frame.to_csv(path, index=False, sep=";", decimal=",", encoding="utf-16"),
+    ".parquet": lambda frame, path: frame.to_parquet(path, row_group_size=3),
+    ".xlsx": write_excel,
+}
+names = st.integers(-5, 2**40) | st.text('ab0 é,";-', min_size=1, max_size=4).map(lambda name: f"x{name}y")
+tables = st.dictionaries(
+    st.tuples(names.map(str), names.map(str)), st.integers(-4, 4).map(lambda k: k / 2), min_size=1, max_size=25
+)
+
+
+@given(
+    tables,
+    st.sampled_from([*WRITERS, "pandas", "arrow", "dask", "tuple"]),
+    st.booleans(),
+    st.integers(1, 4),
+    st.booleans(),
+    st.randoms(),
+)
+def test_any_table_in_any_layout_order_and_pieces(tmp_path_factory, table, layout, wide, pieces, stored, random):
+    folder, entries = tmp_path_factory.mktemp("table"), list(table.items())
+    random.shuffle(entries)
+    frame = pd.DataFrame([(*pair, value) for pair, value in entries], columns=["user", "item", "rating"])
+    wide = wide and layout != "tuple"
+    frame = (
+        frame.pivot(index="user", columns="item", values="rating").reset_index()
+        if wide
+        else frame.iloc[:, random.sample(range(3), 3)]
+    )
+    if layout in WRITERS:
+        source = [folder / f"{k}{layout}" for k in range(min(pieces, len(frame)))]
+        for k, path in enumerate(source):
+            WRITERS[layout](frame.iloc[k::pieces], path)
+    else:
+        makers = {"pandas": frame.copy, "arrow": lambda: pa.table(frame), "dask": lambda: dd.from_pandas(frame, pieces)}
+        source = makers.get(layout, lambda: (frame["user"], frame["item"], frame["rating"]))()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("PIECE", "STORED_CHUNK", "MEMORY_CHUNK"):
+            patch.setattr(ingestion, name, 8)
+        patch.setattr(text, "PIECE_BYTES", 160)
+        assert triples(ingest(source, folder / "out.zarr" if stored else None, wide=wide, as_is=True)) == table
