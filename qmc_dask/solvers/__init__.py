@@ -1,0 +1,1 @@
+"""The solvers, and the one loop that runs them all."""

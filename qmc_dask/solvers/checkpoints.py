@@ -1,0 +1,79 @@
+"""Checkpoints: a solver's state and the loop's own, in storage."""
+
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from .. import records, storage
+from ..errors import StorageError
+from ..factors import Factors
+from .problem import Problem, Solver
+
+
+class Best(NamedTuple):
+    """The iteration with the lowest validation loss so far."""
+
+    iteration: int
+    loss: float
+    factors: Factors
+
+
+class Progress(NamedTuple):
+    """All that a fit needs in order to go on."""
+
+    state: Any
+    history: list[dict[str, Any]]
+    converged: str = ""
+    best: Best | None = None
+
+
+@dataclass
+class Checkpoint:
+    """Where and when a fit saves its progress. It also saves when it is interrupted.
+
+    Parameters
+    ----------
+    path
+        The fit resumes from here, if there is a checkpoint.
+    every
+        Seconds between saves.
+    final
+        Also save when the fit ends, so that a higher `max_iter` can go on from there.
+    source
+        Resume from here instead, and never write to it.
+    """
+
+    path: storage.Location
+    every: float = 60.0
+    final: bool = True
+    source: storage.Location | None = None
+    due: float = field(default=0.0, init=False)
+
+    def restore(self, solver: Solver, problem: Problem, settings: dict[str, Any]) -> tuple[Problem, Progress | None]:
+        """What was saved, on the split into tasks that it was saved with."""
+        storage.check_target(self.path, "checkpoint", force=True)
+        self.due = time.monotonic() + self.every
+        url = storage.locate(self.source or self.path)
+        if "zarr.json" not in storage.names_in(url):
+            return problem, None
+        stored = storage.Stored.open(url, "checkpoint")
+        meta = stored.meta
+        if changed := [name for name, value in settings.items() if meta["settings"].get(name) != value]:
+            raise StorageError(
+                f"The checkpoint {storage.redact(url)} belongs to a fit with different {' and '.join(changed)}. "
+                "Remove it to start afresh, or choose another path."
+            )
+        problem = replace(problem, bounds=meta["bounds"])
+        state = records.read(stored, solver.state_type, "state", problem.spread)
+        best = records.read(stored, Best, "best") if "best.loss" in meta["numbers"] else None
+        return problem, Progress(state, meta["history"], meta["converged"], best)
+
+    def save(self, problem: Problem, progress: Progress, settings: dict[str, Any]) -> None:
+        started = time.monotonic()
+        with storage.Draft(self.path, "checkpoint", force=True) as draft:
+            numbers = records.write(draft, progress.state, "state")
+            numbers |= records.write(draft, progress.best, "best") if progress.best else {}
+            loop = {"history": progress.history, "converged": progress.converged}
+            draft.publish({"settings": settings, "bounds": problem.bounds, "numbers": numbers} | loop)
+        # However slow the storage, saving takes at most a fifth of the time.
+        self.due = time.monotonic() + (self.every and max(self.every, 4 * (time.monotonic() - started)))

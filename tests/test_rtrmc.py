@@ -1,0 +1,82 @@
+"""Exact recovery, and the derivatives behind it."""
+
+import numpy as np
+import pytest
+
+import qmc_dask
+from qmc_dask import RTRMC, fit, likelihoods, synthetic
+from qmc_dask.blocks import Runner
+from qmc_dask.kernels.vectors import pad
+from qmc_dask.solvers import grassmann
+from qmc_dask.solvers.problem import Problem
+from qmc_dask.solvers.projection import Point, State
+
+
+def error(generated, rank, solver="rtrmc"):
+    model = fit(generated.data, rank=rank, solver=solver)
+    assert model.converged
+    return generated.truth.error(model.row_factors, model.column_factors)
+
+
+def observed(left, right, share=0.2):
+    mask = np.random.default_rng(0).random((len(left), len(right))) < share
+    return synthetic.Generated(qmc_dask.ingest(np.where(mask, left @ right.T, np.nan)), synthetic.Truth(left, right))
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "probit", "logit"])
+def test_taylor_slopes_of_gradient_and_exact_hessian(likelihood):
+    rng, frame = np.random.default_rng(0), synthetic.quantized(40, 25, 3, p=0.5).data.to_frame()
+    data = qmc_dask.ingest((frame["row"], frame["column"], frame["value"], rng.uniform(0.3, 3, len(frame))))
+    problem = Problem(data, likelihoods.choose(likelihood, data), 3, 0, 0.0, Runner(2), data.bounds(3))
+    basis, rows = np.linalg.qr(rng.normal(size=(25, 3)))[0], problem.spread(np.zeros((40, 3)))
+    here = Point(
+        problem, State(rows, basis, 0.2, problem.likelihood.start(data)[0], 3, penalty=0.09), exact=True, dtype=float
+    )
+    direction = pad(rng.normal(size=(26, 3)), float)
+    direction[-1, 1:] = 0
+    grassmann.project(basis, direction)
+    slope, bend = here.magnitude * np.vdot(here.gradient, direction), np.vdot(direction, here.hessian(direction))
+
+    def cost(t):
+        moved, triangle, offset = grassmann.retract(basis, 0.2, t * direction)
+        return here.solve(here.rows, moved, offset, triangle.T)[1][0].cost
+
+    steps = np.array([1e-3, 3e-4])
+    first = np.array([cost(t) for t in steps]) - here.totals.cost - steps * slope
+    for remainder, order in [(first, 2), (first - steps**2 * bend / 2, 3)]:
+        assert np.log(abs(remainder[0] / remainder[1])) / np.log(steps[0] / steps[1]) == pytest.approx(order, abs=0.2)
+
+
+@pytest.mark.parametrize("solver", [RTRMC(), RTRMC(hessian="exact"), RTRMC(lam=0)], ids=repr)
+@pytest.mark.parametrize("condition", [1, 150])
+def test_exact_recovery(solver, condition):
+    assert error(synthetic.low_rank(400, 700, 5, condition=condition), 5, solver) < 1e-10
+
+
+@pytest.mark.parametrize("rank", [4, 12])
+def test_a_rank_set_too_high(rank):
+    assert error(synthetic.low_rank(300, 200, 3, p=0.3), rank) < 1e-10
+    noisy = synthetic.low_rank(300, 200, 3, p=0.3, noise=0.5)
+    assert error(noisy, rank) < 1.05 * error(noisy, 3)
+
+
+@pytest.mark.parametrize("mean", [0.5, 3, -1])
+def test_factors_that_are_not_centred(mean):
+    rng = np.random.default_rng(1)
+    assert error(observed(rng.normal(mean, 0.3, (300, 3)), rng.normal(mean, 0.3, (200, 3))), 3) < 1e-10
+
+
+def test_rows_with_fewer_entries_than_the_rank():
+    data, truth = synthetic.low_rank(2000, 150, 6, p=0.07)
+    model, enough = fit(data, rank=6, solver="rtrmc"), data.tally.long_counts >= 9
+    residual = model.row_factors @ model.column_factors.T - truth.left @ truth.right.T
+    assert (data.tally.long_counts < 6).any()
+    assert abs(residual[enough]).max() < 1e-7
+    assert np.sqrt(np.mean(residual[~enough] ** 2)) < np.sqrt(6)
+
+
+def test_noise_is_near_the_oracles():
+    generated = synthetic.low_rank(500, 500, 5, oversampling=10, noise=0.5)
+    assert error(generated, 5) * np.sqrt(
+        np.mean((generated.truth.left @ generated.truth.right.T) ** 2)
+    ) < 1.1 * 0.5 / np.sqrt(10)
