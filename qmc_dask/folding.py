@@ -1,0 +1,93 @@
+"""Factors for new rows from their observations and a model alone, by the kernels that fitted the old ones."""
+
+import math
+import warnings
+
+import numpy as np
+
+from . import ids
+from .axes import Axis
+from .factors import NOTHING, Factors, Side, closed
+from .ids import Coded
+from .kernels import assembly, newton
+from .kernels.block import Block
+from .kernels.dense import largest_entry
+from .kernels.variational import Posterior, Pulls, RowPrior, pack, sweep
+from .kernels.vectors import Array, aligned, blank, pad
+from .readers import Triples
+
+PASSES = 40
+
+
+def extend(rows: Axis, columns: Axis, base: Factors, triples: Triples, observed: Array) -> tuple[Axis, Axis]:
+    """Both axes with the new ids among the triples folded in."""
+    i, j = (axis.find(side.distinct)[side.codes] for axis, side in zip((rows, columns), triples[:2], strict=True))
+    weights = triples.weights / triples.weights.mean() if len(triples.weights) else triples.weights
+    if (i >= 0).all() and (j >= 0).all():
+        warnings.warn(
+            "The model knows all these ids, and fold_in changes only new ones. "
+            "To learn from new entries of known rows, fit with init=.",
+            stacklevel=3,
+        )
+    new_rows = _extend(rows, columns, base, triples.rows, i < 0, j, observed, weights)
+    return new_rows, _extend(
+        columns, rows, base.transposed(), triples.columns, (j < 0) & (i >= 0), i, observed, weights
+    )
+
+
+def _extend(
+    own: Axis, other: Axis, base: Factors, names: Coded, new: Array, at: Array, observed: Array, weights: Array
+) -> Axis:
+    """`own` with the ids of the `new` entries. `at` holds each entry's position on the other axis."""
+    if not new.any():
+        return own
+    table, entries = ids.union([names.distinct.take(names.codes[new])]), np.flatnonzero(new & (at >= 0))
+    known = ids.union([at[entries]])
+    rows, columns = (ids.positions(names.distinct.take(names.codes[entries]), table), ids.positions(at[entries], known))
+    starts, columns, order = assembly.arrange(rows, columns, len(table), len(known))
+    block = Block.of(0, starts, columns, observed[entries[order]], weights[entries[order]] if len(weights) else weights)
+    return own.extended(ids.to_array(table), fold(block, base._replace(columns=other.whole), known))
+
+
+def fold(block: Block, factors: Factors, known: Array) -> Side:
+    """The block's rows as a side of the model. Its column j is the factors' column ``known[j]``."""
+    old = factors.rows
+    fit = _posterior if factors.is_bayesian else _point
+    means, variances, scales = fit(block, factors, known)
+    if not (counts := block.counts).all():
+        means[:-1][counts == 0] = old.means[-1]
+        variances[:-1][counts[: max(len(variances) - 1, 0)] == 0] = old.variances[-1:]
+    return Side(means, variances, scales, closed(counts), *old[4:])
+
+
+def _posterior(block: Block, factors: Factors, known: Array) -> Posterior:
+    old, columns, used = factors.rows, factors.columns, factors.used
+    counts, (trend, hints, (fewest, most)) = np.maximum(block.counts, 1)[:, None], old.habit
+    expected = trend[0] + np.log(np.clip(counts, fewest, most)) * trend[1]
+    if len(hints) and block.size:
+        # Columns that were themselves folded in have no hints.
+        each = hints.take(known, axis=0, mode="clip") * (known < len(hints))[:, None]
+        sums = np.vstack([np.zeros(used), each[block.columns].cumsum(axis=0, dtype=float)])
+        expected += np.diff(sums[block.starts], axis=0) / np.sqrt(counts)
+    prior = RowPrior(pad(expected, np.float32), pad(old.precision, np.float32), old.shape)
+    means = aligned(block.height + 1, used, np.float32)
+    own = Posterior(means, blank(means), np.ones(len(means), np.float32))
+    own.means[:-1] = prior.means
+    others = Posterior(*(array.take(known, axis=0) for array in columns[:3]))
+    scales = others.scales[: len(known) * (old.shape < math.inf)]
+    sweep(block, factors.link, own, prior, pack(others), scales, Pulls(NOTHING, others.scales[:0]), PASSES)
+    return own
+
+
+def _point(block: Block, factors: Factors, known: Array) -> Posterior:
+    precision, rank = factors.rows.precision, factors.rank
+    means, none = aligned(block.height + 1, rank, float), np.empty(0, np.float32)
+    ridge = newton.Ridge(pad(precision, float), float(precision.diagonal().min()))
+    solution = newton.Solution(means[:-1], np.empty((0, 0, 0), np.float32), none, none)
+    newton.solve(
+        block, factors.link._replace(sharpness=1.0), factors.offset, ridge, factors.columns.means[known], solution
+    )
+    if factors.bound < math.inf:
+        for row in means[:-1, None]:
+            row *= factors.bound / largest_entry(row, factors.columns.means, factors.bound)
+    return Posterior(means, NOTHING, np.ones(len(means), np.float32))

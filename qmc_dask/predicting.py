@@ -1,0 +1,89 @@
+"""Predictions for inputs of any size: streamed pairs, and the whole matrix as a lazy array."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import ids, metrics, readers
+from .blocks import Runner
+from .errors import InputError
+from .factors import Factors
+from .kernels.vectors import Array
+from .metrics import Forecast
+
+if TYPE_CHECKING:
+    from .model import Model
+
+
+def predict_batches(model: "Model", pairs: Any, proba: bool, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """See `Model.predict_batches`."""
+    levels: Any = model.require_levels("Probabilities") if proba else []
+
+    def predict(triples: readers.Triples) -> dict[str, Any]:
+        factors, i, j, known = model.locate(triples.rows, triples.columns)
+        forecast = Forecast.of(factors, i, j)
+        chances = (
+            dict(zip((f"p_{level}" for level in levels), forecast.probabilities().T, strict=True)) if proba else {}
+        )
+        rows, columns = (
+            _spelled(side, axis.root.index.table)
+            for side, axis in zip(triples[:2], (model.rows, model.columns), strict=True)
+        )
+        return {"row": rows, "column": columns, "prediction": forecast.typical(model.levels), "known": known} | chances
+
+    unknown = total = 0
+    for batch in readers.stream(pairs, readers.Options(pairs=True, **options), Runner(), predict):
+        unknown, total = unknown + int((~batch["known"]).sum()), total + len(batch["known"])
+        yield batch
+    if not total:
+        raise InputError("There are no pairs to predict.")
+    metrics.warn_if_mostly_unknown(unknown, total)
+
+
+def _spelled(side: ids.Coded, table: Array) -> Any:
+    """Ids as text if the model's are, so that every batch has the same type."""
+    return (ids.as_text(side.distinct) if table.dtype == object else side.distinct).take(side.codes)
+
+
+def lazy_matrix(model: "Model", kind: str, chunks: Any) -> Any:
+    import dask.array as da
+
+    if kind not in ("predict", "latent"):
+        raise InputError(f"kind must be 'predict' or 'latent', not {kind!r}.")
+    heights, widths = da.core.normalize_chunks(chunks, model.shape, limit=2**24, dtype=float)
+    sides = [_pieces(axis, sizes) for axis, sizes in ((model.rows, heights), (model.columns, widths))]
+    shell = model.base._replace(rows=None, columns=None)  # type: ignore[arg-type]
+    text = kind == "predict" and model.levels is not None and model.levels.dtype == object
+    tile = partial(_tile, shell, model.levels, kind)
+    chunked = {"i": heights, "j": widths}
+    return da.blockwise(
+        tile,
+        "ij",
+        sides[0],
+        "i",
+        sides[1],
+        "j",
+        adjust_chunks=chunked,
+        meta=np.empty((0, 0), object if text else float),
+    )
+
+
+def _pieces(axis: Any, sizes: tuple[int, ...]) -> Any:
+    """A Dask array with one side per chunk, so that a task is sent only the factors that it needs."""
+    import dask.array as da
+
+    held, ends = np.empty(len(sizes), object), np.cumsum(sizes)
+    for k, size in enumerate(sizes):
+        side = axis.pick(np.arange(ends[k] - size, ends[k]))
+        held[k] = side._replace(habit=None)
+    return da.from_array(held, chunks=1, name=False)
+
+
+def _tile(shell: Factors, levels: Array | None, kind: str, rows: Array, columns: Array) -> Array:
+    factors = shell._replace(rows=rows[0], columns=columns[0])
+    shape = len(factors.rows.means) - 1, len(factors.columns.means) - 1
+    i, j = np.indices(shape).reshape(2, -1)
+    values = metrics.latent(factors, i, j) if kind == "latent" else Forecast.of(factors, i, j).typical(levels)
+    return values.reshape(shape)

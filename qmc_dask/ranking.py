@@ -1,0 +1,102 @@
+"""Each row's best columns, a tile at a time, leaving out what the row has seen."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from . import ids
+from .axes import Axis
+from .kernels import dense
+from .kernels.block import Block, group, join
+from .kernels.vectors import Array, aligned
+from .observations import Observations, load_chunk
+from .readers import Triples
+
+TILE_HEIGHT, TILE_WIDTH = 128, 512  # A tile of float32 stays within the second-level cache.
+
+
+class Seen:
+    """Observations by the user's row, whichever side they are blocked by. Chunks load as they are needed."""
+
+    def __init__(self, data: Observations) -> None:
+        self.data, self.index = data, ids.Index(data.row_ids)
+        self._load = lru_cache(4)(lambda k: load_chunk(data.chunks[k]))
+        self.places = lru_cache(1)(lambda columns: columns.find(ids.from_array(data.column_ids)))
+
+    @cached_property
+    def _by_row(self) -> Block:
+        blocks = (load_chunk(chunk) for chunk in self.data.chunks)
+        return join([Block.of(b.first, b.starts, b.columns, np.empty(0), np.empty(0)) for b in blocks]).transposed(
+            self.data.n_rows
+        )
+
+    @cached_property
+    def _firsts(self) -> Array:
+        return np.array([chunk.first for chunk in self.data.chunks])
+
+    def blocks(self, rows: Array) -> list[Block]:
+        """The blocks that hold these positions of the data's rows."""
+        if self.data.labels.transposed:
+            return [self._by_row]
+        return [self._load(k) for k in set((self._firsts.searchsorted(rows[rows >= 0], "right") - 1).tolist())]
+
+    def hide(self, hidden: Array, row_ids: ids.Ids, columns: Axis) -> None:
+        rows = self.index.find(row_ids)
+        for block in self.blocks(rows):
+            dense.hide(hidden, rows - block.first, block.starts, block.columns, self.places(columns))
+
+
+class Folded:
+    """What was folded in counts as seen too. It is sorted only if someone asks for recommendations."""
+
+    def __init__(self, triples: Triples) -> None:
+        self.sides = triples[:2]
+
+    @cached_property
+    def _pattern(self) -> tuple[ids.Index, Array, Array]:
+        rows, columns = self.sides
+        table = ids.union([rows.distinct])
+        starts, order = group(ids.positions(rows.distinct, table)[rows.codes], len(table))
+        return ids.Index(ids.to_array(table)), starts, columns.codes[order]
+
+    def hide(self, hidden: Array, row_ids: ids.Ids, columns: Axis) -> None:
+        index, starts, codes = self._pattern
+        dense.hide(hidden, index.find(row_ids), starts, codes, columns.find(self.sides[1].distinct))
+
+
+def best_columns(left: Array, right: Array, n: int, hidden: Array) -> tuple[Array, Array]:
+    """The n highest entries in each row of left @ rightᵀ, and their columns, which are −1 where too few are left.
+
+    `hidden` has a bit for each entry, set for those that are ruled out.
+    """
+    scores, columns = np.full((len(left), n), -np.inf, left.dtype), np.full((len(left), n), -1)
+    width = TILE_WIDTH * max(1, TILE_HEIGHT // max(len(left), 1))
+    buffer = aligned(1, min(TILE_HEIGHT, len(left)) * min(width, len(right)) + 16, left.dtype)[0]
+    for i in range(0, len(left) * (n > 0), TILE_HEIGHT):
+        rows = slice(i, i + TILE_HEIGHT)
+        u, bits, best, chosen = left[rows], hidden[rows], scores[rows], columns[rows]
+        for j in range(0, len(right), width):
+            v = right[j : j + width]
+            tile = np.dot(u, v.T, out=buffer[: len(u) * len(v)].reshape(len(u), len(v)))
+            dense.keep_best(tile, j, len(v), bits, best, chosen)
+    dense.sort_heaps(scores, columns)
+    return scores, columns
+
+
+def hidden_entries(row_ids: ids.Ids, columns: Axis, seen: Sequence[Seen | Folded], barred: Array | None) -> Array:
+    """The bits for `best_columns`. `barred` marks the columns that no row may be given."""
+    hidden = np.zeros((len(row_ids), len(columns) // 8 + 1), np.uint8)
+    if barred is not None:
+        hidden[:, : -(-len(barred) // 8)] = np.packbits(barred, bitorder="little")
+    for source in seen:
+        source.hide(hidden, row_ids, columns)
+    return hidden
+
+
+def gains(columns: Array, relevant: Array, wanted: Array) -> Array:
+    """Summed NDCG and recall of lists of columns, given as bits which ones each row wanted, and how many."""
+    safe, discounts = np.maximum(columns, 0), 1 / np.log2(np.arange(columns.shape[1]) + 2)
+    hits = (np.take_along_axis(relevant, safe >> 3, axis=1) >> (safe & 7) & 1) * (columns >= 0)
+    ideal = discounts.cumsum()[np.minimum(wanted, len(discounts)) - 1]
+    return np.array([(hits @ discounts / ideal).sum(), (hits.sum(axis=1) / wanted).sum()])

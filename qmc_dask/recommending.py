@@ -1,0 +1,154 @@
+"""Recommendations, neighbours and ranking metrics, in the user's ids."""
+
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import ids, readers
+from .axes import Axis
+from .blocks import Runner, serial_blas
+from .errors import InputError
+from .ingestion import as_observations
+from .kernels.vectors import Array, pad
+from .ranking import Folded, Seen, best_columns, gains, hidden_entries
+from .readers.triples import code_values, join
+
+if TYPE_CHECKING:
+    from .model import Model
+
+BITS = 2**26  # Entries in one batch of rows; each takes a bit, to say whether it is ruled out.
+RESULTS = 2**18
+
+
+def recommend(model: "Model", rows: Any, n: int, seen: Any, allow: Any, exclude: Any) -> Iterator[dict[str, Array]]:
+    """See `Model.recommend`. The request is checked at once, and the work is done as batches are taken."""
+    names = model.row_ids if rows is None else _names(rows)
+    positions = np.arange(len(names)) if rows is None else model.rows.find(ids.from_array(names))
+    sources, n, link = _seen(model, seen, positions), _length(n, model.columns), model.base.link
+    if (positions < 0).any():
+        warnings.warn(
+            f"{(positions < 0).sum():,} of these rows are unknown, and get the prior's recommendations. See fold_in.",
+            stacklevel=4,
+        )
+    barred = None if allow is None and exclude is None else _barred(model.columns, allow, exclude)
+
+    def batch(some: slice) -> dict[str, Array]:
+        hidden = hidden_entries(ids.from_array(names[some]), model.columns, sources, barred)
+        scores, columns = _best(model, positions[some], n, hidden)
+        row, place = np.nonzero(columns >= 0)
+        score = link.centre + link.unit * (scores[row, place].astype(float) + model.base.offset)
+        return {
+            "row": names[some][row],
+            "column": model.column_ids[columns[row, place]],
+            "score": score,
+            "rank": place + 1,
+        }
+
+    return _in_batches(batch, len(names), model.columns, n)
+
+
+def similar(model: "Model", wanted: Any, n: int, side: str) -> dict[str, Array]:
+    if side not in ("rows", "columns"):
+        raise InputError(f"axis must be 'rows' or 'columns', not {side!r}.")
+    axis, names = model.rows if side == "rows" else model.columns, _names(wanted)
+    positions, n = axis.find(ids.from_array(names)), _length(n, axis)
+    if (positions < 0).any():
+        raise InputError(f"{names[positions < 0][0]} is not among the model's {side}.")
+    means = axis.whole.means[:-1, : model.rank]
+    units = pad(means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-30), np.float32)
+
+    def batch(some: slice) -> dict[str, Array]:
+        own = positions[some]
+        hidden = np.zeros((len(own), len(axis) // 8 + 1), np.uint8)
+        hidden[np.arange(len(own)), own >> 3] = 1 << (own & 7)
+        cosines, found = best_columns(units[own], units, n, hidden)
+        row, place = np.nonzero(found >= 0)
+        return {
+            "id": names[some][row],
+            "neighbour": axis.ids[found[row, place]],
+            "similarity": cosines[row, place].clip(-1, 1),
+            "rank": place + 1,
+        }
+
+    batches = list(_in_batches(batch, len(names), axis, n))
+    return {name: np.concatenate([part[name] for part in batches]) for name in batches[0]}
+
+
+def evaluate(model: "Model", data: Any, n: int, seen: Any, relevant: Any, options: dict[str, Any]) -> dict[str, float]:
+    """Mean NDCG and recall at n, over the rows that have a relevant entry. Those entries are held in memory."""
+    reading = model.reading(**options)
+    middle = model.mean if model.levels is None else (model.numbers[0] + model.numbers[-1]) / 2
+    scale = reading if reading.declared.dtype == object else readers.Options()
+    least = np.nextafter(middle, np.inf) if relevant is None else code_values([relevant], scale).distinct[0]
+
+    def liked(triples: readers.Triples) -> readers.Triples:
+        keep = triples.values.distinct[triples.values.codes] >= least
+        rows, columns, values = (ids.Coded(side.codes[keep], side.distinct).trimmed() for side in triples[:3])
+        return readers.Triples(rows, columns, values)
+
+    triples = join(list(readers.stream(data, reading, Runner(), liked)))
+    if not triples.size:
+        raise InputError("No entry is high enough to count as relevant. Lower `relevant`.")
+    table, wanted = ids.union([triples.rows.distinct]), Folded(triples)
+    counts = np.bincount(ids.positions(triples.rows.distinct, table)[triples.rows.codes])
+    positions = model.rows.find(table)
+    sources, n = _seen(model, seen, positions), _length(n, model.columns)
+
+    def batch(some: slice) -> Array:
+        _, columns = _best(model, positions[some], n, hidden_entries(table[some], model.columns, sources, None))
+        return gains(columns, hidden_entries(table[some], model.columns, [wanted], None), counts[some])
+
+    ndcg, recall = np.sum(list(_in_batches(batch, len(table), model.columns, n)), axis=0) / len(table)
+    return {"ndcg": float(ndcg), "recall": float(recall)}
+
+
+def _best(model: "Model", positions: Array, n: int, hidden: Array) -> tuple[Array, Array]:
+    side, at = model.rows.view(positions)
+    return best_columns(side.means[at], model.columns.whole.means[:-1], n, hidden)
+
+
+def _in_batches(work: Any, size: int, columns: Axis, n: int) -> Iterator[Any]:
+    step = max(1, min(BITS // len(columns), RESULTS // n))
+    if size <= 16:
+        yield work(slice(None))
+        return
+    runner = Runner()
+    with serial_blas():
+        step = min(step, -(-size // runner.slots()))
+        yield from runner.each(work, ((slice(k, k + step),) for k in range(0, size, step)))
+
+
+def _names(given: Any) -> Array:
+    coded = ids.code_ids(list(given) if isinstance(given, set | frozenset) else given)
+    return ids.to_array(coded.distinct)[coded.codes]
+
+
+def _length(n: int, axis: Axis) -> int:
+    if n < 1:
+        raise InputError(f"n must be at least 1, not {n}.")
+    return min(n, len(axis))
+
+
+def _barred(columns: Axis, allow: Any, exclude: Any) -> Array:
+    barred = np.full(len(columns) + 1, allow is not None)  # The last place takes the unknown ids.
+    for given, verdict in [(allow, False), (exclude, True)]:
+        if given is not None:
+            barred[columns.find(ids.from_array(_names(given)))] = verdict
+    return barred[:-1]
+
+
+def _seen(model: "Model", seen: Any, positions: Array) -> tuple[Seen | Folded, ...]:
+    if seen is False:
+        return ()
+    if seen is not None:
+        stored = readers.is_stored(seen)
+        data = as_observations(seen, **({} if stored else {"as_is": True, "pairs": True}))
+        return Seen(data), *(source for source in model.seen if isinstance(source, Folded))
+    if not model.knows_training and ((positions >= 0) & (positions < len(model.rows.root))).any():
+        raise InputError(
+            "A saved model holds no observations, so it cannot tell what each row has seen. Give the data as "
+            "seen= (DATA on the command line), or seen=False (--include-seen) to leave nothing out."
+        )
+    return model.seen
