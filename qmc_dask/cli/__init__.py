@@ -1,0 +1,46 @@
+"""The `qmc-dask` command. Commands import what they need when they run, so that `--help` is instant."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..errors import QMCError
+from . import data, demo, fitting, using
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """A mistake gives one message, and no traceback."""
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+                return super().invoke(ctx)
+        except BrokenPipeError:  # As when the output goes to `head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(141)
+        except (QMCError, OSError, MemoryError, ImportError) as error:
+            from ..storage import redact
+
+            raise click.ClickException(redact(str(error)) or type(error).__name__) from error
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="qmc-dask")
+def main() -> None:
+    """Complete large matrices of ratings, survey answers, votes and quantized readings."""
+
+
+for command in (
+    demo.demo, data.ingest, data.info, data.split, data.generate, fitting.fit, using.evaluate, using.predict,
+    using.recommend, using.similar, using.complete, using.report, fitting.submit, fitting.status, fitting.cancel,
+):  # fmt: skip
+    main.add_command(command)

@@ -1,0 +1,136 @@
+"""Commands that use a model."""
+
+from typing import Any
+
+import click
+
+from . import options
+
+count = click.option("-n", type=int, default=10, show_default=True, help="How many for each.")
+include_seen = click.option("--include-seen", is_flag=True, help="Leave nothing out.")
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data")
+@options.as_json
+@click.option("--top", type=int, metavar="N", help="Also NDCG and recall of each row's top N.")
+@click.option("--seen", metavar="DATA", help="With --top: the training data, which is left out of the lists.")
+@include_seen
+@click.option("--relevant", metavar="VALUE", help="With --top: the least value that should be found.")
+@options.reading
+def evaluate(
+    model: str,
+    data: str,
+    as_json: bool,
+    top: int | None,
+    seen: str | None,
+    include_seen: bool,
+    relevant: str | None,
+    **given: Any,
+) -> None:
+    """Measure a model's errors on held-out data."""
+    from ..model import load
+
+    errors = load(model).evaluate(
+        data, top=top, seen=False if include_seen else seen, relevant=relevant, **options.reading.take(given)
+    )
+    options.show(errors, as_json)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("pairs")
+@options.output
+@click.option("--proba", is_flag=True, help="Add each level's probability.")
+@options.reading
+@options.force
+def predict(model: str, pairs: str, out: str | None, proba: bool, force: bool, **given: Any) -> None:
+    """Predict the value of each (row, column) in PAIRS."""
+    from .. import outputs
+    from ..model import load
+
+    outputs.check_file(out, force, [pairs])
+    outputs.write_batches(load(model).predict_batches(pairs, proba, **options.reading.take(given)), out)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data", required=False)
+@count
+@click.option("--row", "rows", multiple=True, metavar="ID", help="Only this row; may be repeated.")
+@click.option(
+    "--allow", type=click.File(encoding="utf-8-sig"), help="A file of the only column ids to consider, one to a line."
+)
+@click.option("--exclude", type=click.File(encoding="utf-8-sig"), help="A file of column ids to pass over.")
+@click.option("--fold-in", "new", metavar="DATA", help="First add the new rows and columns in this data.")
+@include_seen
+@options.output
+@options.force
+def recommend(
+    model: str,
+    data: str | None,
+    n: int,
+    rows: tuple[str, ...],
+    new: str | None,
+    include_seen: bool,
+    out: str | None,
+    force: bool,
+    **files: Any,
+) -> None:
+    """List each row's best columns, leaving out those that it has in DATA."""
+    from .. import outputs
+    from ..model import load
+
+    outputs.check_file(out, force, [data, new])
+    lists = {name: [line.strip() for line in file if line.strip()] for name, file in files.items() if file}
+    fitted = load(model).fold_in(new) if new else load(model)
+    outputs.write_batches(
+        fitted.recommend_batches(list(rows) or None, n, False if include_seen else data, **lists), out
+    )
+
+
+@click.command()
+@click.argument("model")
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@count
+@click.option("--axis", type=click.Choice(["columns", "rows"]), default="columns", show_default=True)
+@options.output
+@options.force
+def similar(model: str, ids: tuple[str, ...], n: int, axis: str, out: str | None, force: bool) -> None:
+    """List the nearest columns, or rows, to each ID."""
+    from .. import outputs, recommending
+    from ..model import load
+
+    outputs.check_file(out, force)
+    outputs.write_batches([recommending.similar(load(model), list(ids), n, axis)], out)
+
+
+@click.command()
+@click.argument("table")
+@click.option("-o", "--out", metavar="FILE", help="A file of the same kind as TABLE; by default, standard output.")
+@click.option("--expected", is_flag=True, help="Fill in expected values, and not levels.")
+@options.model_options
+@options.local
+@options.force
+@options.progress
+def complete(table: str, out: str | None, expected: bool, force: bool, progress: bool, **given: Any) -> None:
+    """Fill in the blanks of a wide table, and keep the rest as it is."""
+    from ..completion import complete
+
+    with options.running(given) as where:
+        complete(table, out, expected=expected, force=force, progress=progress, **where, **options.fit_arguments(given))
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data", required=False)
+@click.option("-o", "--out", metavar="FILE", help="The page; by default, standard output.")
+@options.reading
+@options.force
+def report(model: str, data: str | None, out: str | None, force: bool, **given: Any) -> None:
+    """Write an HTML page about a model, and its errors on held-out DATA."""
+    from ..model import load
+    from ..report import write_report
+
+    write_report(load(model), out, data, force=force, **options.reading.take(given))

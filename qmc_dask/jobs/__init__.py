@@ -1,0 +1,150 @@
+"""Fits that run on a cluster and outlive the process that submitted them."""
+
+import json
+import socket
+import time
+import uuid
+from contextlib import ExitStack
+from typing import Any
+from urllib.parse import urlsplit
+
+from .. import storage
+from ..errors import InputError, StorageError
+from .folder import ACTIVE, LEASE, VERSION, Folder
+
+
+def submit(
+    data: Any,
+    model: storage.Location,
+    *,
+    job: storage.Location,
+    scheduler: str | None = None,
+    client: Any = None,
+    force: bool = False,
+    checkpoint_every: float = 60.0,
+    **options: Any,
+) -> dict[str, Any]:
+    """Start a fit on a cluster, or resume one, and return its `status`.
+
+    Parameters
+    ----------
+    data
+        A store, or raw files, which the job first ingests into its folder.
+    model
+        Where the model is to be saved. With `force`, an older model there is replaced.
+    job
+        The folder for the job's settings, state, log and checkpoints. Workers must reach all three paths.
+    scheduler, client
+        An address or scheduler file, or a client. By default the active client.
+    checkpoint_every
+        Seconds between checkpoints.
+    **options
+        Those of `fit` and `ingest`.
+    """
+    import distributed
+
+    from .. import readers
+    from ..blocks import ClusterRunner, choose_runner
+    from ..clusters import connect
+    from ..preflight import check_cluster
+    from . import settings
+    from .driver import drive
+
+    sources = [settings.place(source, "data") for source in (data if isinstance(data, list) else [data])]
+    wanted = {
+        "data": sources,
+        "model": settings.place(model, "model"),
+        "options": json.loads(json.dumps(settings.encode(options))),
+    }
+    folder = Folder(settings.place(job, "job folder"))
+    stores = [storage.Stored.open(url, "store").folder for url in sources if readers.is_stored(url)]
+    readers.size_on_disk(sources)  # Names a file that does not exist.
+    if _is_resumed(folder, wanted) and (current := status(job))["state"] == "done":
+        return current
+    with ExitStack() as stack:
+        runner = choose_runner(client=stack.enter_context(connect(scheduler)) if scheduler else client)
+        if not isinstance(runner, ClusterRunner):
+            raise InputError("A job needs a cluster: give scheduler= or client=.")
+        check_cluster(runner, *(f"{store}/zarr.json" for store in stores))
+        if folder.read("job.json") is None:
+            storage.check_target(model, "model", force)
+            folder.write("job.json", wanted | {"version": VERSION, "id": uuid.uuid4().hex, "slots": runner.slots()})
+        check_cluster(runner, f"{folder.url}/job.json")
+        earlier = folder.read("submission.json")
+        if earlier and status(job)["state"] in ACTIVE and runner.client.run_on_scheduler(_is_known, earlier["key"]):
+            return status(job)
+        key, address = f"job-{uuid.uuid4().hex}", runner.client.scheduler.address
+        folder.write(
+            "submission.json",
+            {
+                "key": key,
+                "time": time.time(),
+                "scheduler": address,
+                "force": force,
+                "checkpoint_every": checkpoint_every,
+            },
+        )
+        future = runner.client.submit(drive, folder.url, key, key=key)
+        distributed.fire_and_forget(future)
+        deadline = time.monotonic() + LEASE
+        while not (future.done() or runner.client.run_on_scheduler(_is_known, key)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+    return status(job)
+
+
+def status(job: storage.Location, wait: bool = False, timeout: float | None = None) -> dict[str, Any]:
+    """A job's state (queued, running, done, failed, cancelled or lost) and progress, from its folder.
+
+    With `wait`, return when it is no longer queued or running, or after `timeout` seconds.
+    """
+    folder, deadline = Folder.open(job), time.monotonic() + (float("inf") if timeout is None else timeout)
+    while True:
+        report = folder.status()
+        if (
+            report["state"] == "queued"
+            and time.time() - report["updated"] > LEASE
+            and not _listens(report["scheduler"])
+        ):
+            report["state"] = "lost"
+        if not wait or report["state"] not in ACTIVE or time.monotonic() > deadline:
+            return report
+        time.sleep(0.25)
+
+
+def cancel(job: storage.Location) -> dict[str, Any]:
+    """Ask a job to stop after its current iteration and leave a checkpoint. Submitting it again resumes it."""
+    folder = Folder.open(job)
+    if submission := folder.read("submission.json"):
+        folder.write("cancel.json", {"key": submission["key"]})
+    return status(job)
+
+
+def _is_resumed(folder: Folder, wanted: dict[str, Any]) -> bool:
+    shown = storage.redact(folder.url)
+    if "job.json" not in (names := storage.names_in(folder.url)):
+        if [name for name in names if not name.endswith(".partial")] or storage.filesystem(folder.url)[0].isfile(
+            folder.url
+        ):
+            raise StorageError(f"{shown} exists and is not a job folder.")
+        return False
+    recorded = Folder.open(folder.url).read("job.json")
+    if changed := [name for name, value in wanted.items() if recorded[name] != value]:
+        raise InputError(
+            f"{shown} holds a job with different {' and '.join(changed)}. "
+            "Repeat them to resume it, or choose another folder."
+        )
+    return True
+
+
+def _is_known(key: str, dask_scheduler: Any) -> bool:
+    return key in dask_scheduler.tasks and dask_scheduler.tasks[key].state not in ("memory", "erred", "released")
+
+
+def _listens(address: str | None) -> bool:
+    """Whether the scheduler that a job is queued on is still there."""
+    place = urlsplit(address or "")
+    try:
+        with socket.create_connection((place.hostname, place.port), timeout=5):
+            return True
+    except (OSError, TypeError, ValueError):
+        return False

@@ -1,0 +1,89 @@
+"""A job's folder, which is the only record of the job: nothing in it needs a scheduler to be read.
+
+job.json                    the settings; written once
+submission.json             the latest submission
+cancel.json                 the submission that is to stop
+attempts/0001/claim.json    made by an exclusive create, so that each driver has a folder of its own
+attempts/0001/status.json   state and progress, rewritten as a heartbeat
+attempts/0001/log.txt, checkpoint.zarr, data.zarr
+"""
+
+import json
+import platform
+import time
+from typing import Any, NamedTuple
+
+from .. import storage
+from ..errors import StorageError
+
+VERSION = 1
+HEARTBEAT = 1.0  # Seconds between a driver's writes of its status.
+LEASE = 15.0  # Seconds of silence after which it counts as lost.
+ACTIVE = ("queued", "running")
+
+
+class Folder(NamedTuple):
+    url: str
+
+    @classmethod
+    def open(cls, path: storage.Location) -> "Folder":
+        folder = cls(storage.locate(path))
+        if (settings := folder.read("job.json")) is None:
+            raise StorageError(f"{storage.redact(folder.url)} is not a job folder.")
+        if settings["version"] > VERSION:
+            raise StorageError(
+                f"This job has format version {settings['version']}, newer than {VERSION}. Upgrade qmc_dask."
+            )
+        return folder
+
+    def read(self, name: str) -> Any:
+        try:
+            return storage.read_json(f"{self.url}/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError as error:
+            raise StorageError(f"{storage.redact(self.url)}/{name} is damaged.") from error
+
+    def write(self, name: str, content: Any) -> None:
+        storage.write_json(f"{self.url}/{name}", content)
+
+    def attempts(self) -> list[str]:
+        """Their folders, relative to this one, newest first."""
+        numbers = [name for name in storage.names_in(f"{self.url}/attempts") if name.isdecimal()]
+        return [f"attempts/{name}" for name in sorted(numbers, key=int, reverse=True)]
+
+    def claim(self) -> str:
+        """A new attempt's folder, which no other driver can have."""
+        number = len(self.attempts())
+        while True:
+            number += 1
+            system, path = storage.filesystem(f"{self.url}/attempts/{number:04}")
+            if "://" not in self.url:
+                system.makedirs(path, exist_ok=True)
+            try:
+                with system.open(f"{path}/claim.json", "xb") as file:
+                    file.write(json.dumps({"host": platform.node(), "time": time.time()}).encode())
+                return f"attempts/{number:04}"
+            except FileExistsError:
+                continue
+
+    def newest(self, name: str) -> str | None:
+        """The newest published store or checkpoint of this name, from any attempt."""
+        urls = (f"{self.url}/{attempt}/{name}" for attempt in self.attempts())
+        return next((url for url in urls if "zarr.json" in storage.names_in(url)), None)
+
+    def is_cancelled(self, key: str) -> bool:
+        return self.read("cancel.json") == {"key": key}
+
+    def status(self) -> dict[str, Any]:
+        submission = self.read("submission.json") or {"key": "", "time": 0.0}
+        reports = (self.read(f"{attempt}/status.json") for attempt in self.attempts())
+        report: dict[str, Any] = next(filter(None, reports), {"state": "queued", "key": None})
+        if report["key"] != submission["key"] and report["state"] != "done":
+            report = {"state": "queued", "updated": submission["time"]}
+        if report["state"] == "running" and time.time() - report["updated"] > LEASE:
+            report["state"] = "lost"
+        if report["state"] in ("queued", "lost") and self.is_cancelled(submission["key"]):
+            report["state"] = "cancelled"
+        report.pop("key", None)
+        return report | {"model": self.read("job.json")["model"], "scheduler": submission.get("scheduler")}

@@ -1,0 +1,63 @@
+"""A job's options as JSON, so that its folder holds no pickle."""
+
+import os
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from .. import likelihoods, readers, storage
+from ..errors import InputError
+from ..solvers import choice
+from ..solvers.problem import Solver
+
+READING = {field.name for field in fields(readers.Options)}
+FITTING = {"rank", "solver", "likelihood", "max_iter", "tol", "seed", "validation", "init", "memory_limit"}
+
+
+def place(location: Any, what: str) -> str:
+    """A location that means the same on the cluster, and is safe to write down."""
+    if stored := getattr(location, "stored", None):
+        location = stored.url
+    if not readers.is_location(location):
+        raise InputError(f"A job outlives this process, so its {what} must be a path or URL. Save it first.")
+    if storage.redact(url := storage.locate(location)) != url:
+        raise InputError(
+            f"The URL of the {what} carries credentials, which a job would write down. "
+            "Give them to the workers through their environment."
+        )
+    return url
+
+
+def encode(options: dict[str, Any]) -> dict[str, Any]:
+    if foreign := set(options) - READING - FITTING:
+        raise InputError(f"A job takes no option {', '.join(sorted(foreign))}.")
+    choice.named(options.get("solver", "auto"))
+    readers.Options(**{name: options[name] for name in READING & set(options)})
+
+    def plain(name: str, value: Any) -> Any:
+        if isinstance(value, Solver | likelihoods.Gaussian | likelihoods.Ordinal):
+            return {"name": value.name} | asdict(value)
+        if name in ("init", "validation") and not isinstance(value, float):
+            return place(value, name)
+        if name in ("levels", "missing"):
+            return [str(item) for item in np.atleast_1d(value)] if not isinstance(value, str) else value
+        return (
+            value.item()
+            if isinstance(value, np.generic)
+            else os.fspath(value)
+            if isinstance(value, os.PathLike)
+            else value
+        )
+
+    return {name: plain(name, value) for name, value in options.items() if value is not None}
+
+
+def decode(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options of `ingest`, and those of `fit`."""
+    fitting = {name: value for name, value in options.items() if name in FITTING}
+    if isinstance(solver := fitting.get("solver"), dict):
+        fitting["solver"] = choice.named(solver["name"], **{k: v for k, v in solver.items() if k != "name"})
+    if isinstance(given := fitting.get("likelihood"), dict):
+        fitting["likelihood"] = likelihoods.BY_NAME[given["name"]](**{k: v for k, v in given.items() if k != "name"})
+    return {name: value for name, value in options.items() if name in READING}, fitting

@@ -1,0 +1,196 @@
+"""The command line, from files to results."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from conftest import identical, python
+
+import qmc_dask
+
+QUICK = "--solver", "variational", "--rank", "2"
+
+
+@pytest.fixture
+def fitted(cli, parts):
+    for name, part in zip(("train.csv", "test.csv"), parts, strict=True):
+        part.to_frame().to_csv(name, index=False)
+    cli("fit", "train.csv", "m.zarr", *QUICK)
+    return qmc_dask.load("m.zarr")
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys\nfrom qmc_dask.cli import main\nmain(['fit', '--help'], standalone_mode=False)\nprint(*sys.modules)"
+    )
+    assert not {"numpy", "numba", "dask", "pandas", "zarr", "pyarrow", "sklearn"} & set(python(code).split())
+
+
+def test_from_generated_data_to_errors(cli):
+    cli("generate", "quantized", "all.zarr", "--n-rows", 90, "--levels", 3, "--likelihood", "logit")
+    cli("split", "all.zarr", "train.zarr", "test.zarr", "--test", 0.2)
+    facts = json.loads(cli("info", "train.zarr", "--json"))
+    assert (facts["n_rows"], facts["levels"], facts["components"]) == (90, [1, 2, 3], 1)
+    cli(
+        "fit",
+        "train.zarr",
+        "m.zarr",
+        "--rank",
+        3,
+        "--solver",
+        "log-barrier",
+        "--lam",
+        "1,0.5",
+        "--likelihood",
+        "logit",
+        "--thresholds=-0.2,0.2",
+        "--sigma",
+        0.18,
+    )
+    assert json.loads(cli("info", "m.zarr", "--json"))["thresholds"] == pytest.approx([-0.2, 0.2])
+    assert json.loads(cli("evaluate", "m.zarr", "test.zarr", "--json", "--top", 5, "--seen", "train.zarr"))[
+        "log_loss"
+    ] < np.log(3)
+    assert sorted(path.name for path in Path().iterdir()) == ["all.zarr", "m.zarr", "test.zarr", "train.zarr"]
+
+
+def test_predict(cli, fitted):
+    pd.DataFrame({"item": [5, 5, 999], "user": [7, 3, 3]}).to_parquet("pairs.parquet")
+    cli("predict", "m.zarr", "pairs.parquet", "-o", "out.csv", "--proba")
+    out = pd.read_csv("out.csv")
+    assert out.columns.tolist() == ["row", "column", "prediction", "known", "p_1", "p_2", "p_3", "p_4", "p_5"]
+    assert (out["row"].tolist(), out["known"].tolist()) == ([7, 3, 3], [True, True, False])
+    np.testing.assert_allclose(out["prediction"], fitted.predict([7, 3, 3], [5, 5, 999]))
+    for content in ("5:\n7\n3\n999:\n3\n", "5:\n7,2005-01-01\n3,2005-01-01\n999:\n3,2005-01-01\n", "7 5\n3 5\n3 999\n"):
+        Path("probe.txt").write_text(content)
+        assert cli("predict", "m.zarr", "probe.txt", "--proba") == Path("out.csv").read_text()
+
+
+def test_recommend_and_similar(cli, fitted):
+    cli("recommend", "m.zarr", "train.csv", "-n", 3, "-o", "top.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet("top.parquet"), fitted.recommend(n=3, seen="train.csv"))
+    Path("new.csv").write_text("zoe,1,5\nzoe,2,1\n")
+    Path("stock.txt").write_text("1\n8\n9\n")
+    assert (
+        len(cli("recommend", "m.zarr", "--fold-in", "new.csv", "--row", "zoe", "--allow", "stock.txt").splitlines())
+        == 3
+    )
+    assert cli("similar", "m.zarr", 4, "-n", 2).startswith("id,neighbour,similarity,rank\n4,")
+
+
+def test_ids_stay_text_in_csv_and_verbatim_in_parquet(cli):
+    safe, risky = ["-5", "+a.b", "@me", "007", 'a"b,c'], ["=1+1", "'x", "-2+3", "@SUM(A1)", "+a b", "''=1"]
+    pd.DataFrame({"user": safe + risky, "item": "x", "rating": np.arange(11) % 3}).to_parquet("in.parquet")
+    cli("fit", "in.parquet", "m.zarr", *QUICK)
+    for out in ("out.csv", "out.parquet"):
+        cli("predict", "m.zarr", "in.parquet", "-o", out)
+    assert pd.read_csv("out.csv", dtype=str)["row"].tolist() == safe + [f"'{name}" for name in risky]
+    assert pd.read_parquet("out.parquet")["row"].tolist() == safe + risky
+    assert cli("predict", "m.zarr", "out.csv") == Path("out.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("fit absent.csv n.zarr", "absent.csv does not exist"),
+        ("fit train.csv m.zarr", "--force"),
+        ("fit train.csv test.csv --force", "not be replaced"),
+        ("fit train.csv test.csv/m.zarr", "cannot be written"),
+        ("fit train.csv n.zarr --draws 5", "--solver"),
+        ("fit train.csv n.zarr --solver rtrmc --draws 5", "no option draws"),
+        ("fit train.csv n.zarr --threads 2 --workers 2", "only one"),
+        ("fit m.zarr n.zarr", "is a model, not a store"),
+        ("evaluate train.csv test.csv", "not a qmc_dask model"),
+        ("predict m.zarr test.csv -o train.csv", "--force"),
+        ("predict m.zarr test.csv -o test.csv --force", "also an input"),
+        ("recommend m.zarr", "--include-seen"),
+        ("split train.csv a.zarr a.zarr", "different paths"),
+        ("status m.zarr", "not a job folder"),
+    ],
+)
+def test_mistakes_give_one_message(cli, fitted, arguments, cause):
+    assert cause in cli(*arguments.split(), fails=True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_fit_resumes_when_rerun(cli, parts, number):
+    parts[0].save("data.zarr")
+    arguments = ["fit", "data.zarr", "m.zarr", "--solver", "gibbs", "--rank", "2", "--draws", "160"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "qmc_dask", *arguments, "--checkpoint-every", "0"], stderr=subprocess.PIPE, text=True
+    ) as process:
+        while not Path("m.zarr.checkpoint").exists() and process.poll() is None:
+            time.sleep(0.02)
+        process.send_signal(number)
+        assert "Saved a checkpoint" in process.stderr.read()
+    assert process.returncode == 128 + number
+    cli(*arguments)
+    assert identical(qmc_dask.load("m.zarr"), qmc_dask.fit(parts[0], solver=qmc_dask.Gibbs(160), rank=2))
+    assert not Path("m.zarr.checkpoint").exists()
+
+
+def test_the_report_is_self_contained_and_escapes_text(cli, parts):
+    levels = np.array(["<script>alert(1)</script>", "$\\bad$", "_c", "d", "e"])
+    frame = parts[0].to_frame()
+    frame.assign(value=levels[frame["value"] - 1]).to_csv("data.csv", index=False)
+    cli("fit", "data.csv", "m.zarr", "--levels", ",".join(levels), *QUICK)
+    page = cli("report", "m.zarr", "data.csv")
+    assert page.count('src="data:image/png') == page.count("src=") == 6
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+
+
+@pytest.fixture
+def survey():
+    rng = np.random.default_rng(0)
+    answers = (
+        np.digitize(
+            np.outer(rng.normal(size=60), rng.choice([-1, 1], 8)) + 0.2 * rng.normal(size=(60, 8)), [-1, -0.3, 0.3, 1]
+        )
+        + 1
+    )
+    table = pd.DataFrame(np.where(rng.random(answers.shape) < 0.15, np.nan, answers)).add_prefix("q").astype("Int64")
+    table.iloc[7] = pd.NA
+    table.insert(0, "id", [f"{k % 50:03}" for k in range(60)])
+    return table.assign(note=['café; "fine"\nthanks', None] * 30), answers
+
+
+def check_completed(table, answers, completed):
+    blank = table.iloc[:, 1:9].isna().to_numpy()
+    filled = completed.iloc[:, 1:9].to_numpy(int)
+    assert completed.columns.tolist() == table.columns.tolist()
+    assert (filled[~blank] == answers[~blank]).all()
+    assert set(filled[blank]) <= {1, 2, 3, 4, 5}
+    assert abs(filled - answers)[blank].mean() < 0.6
+    assert completed["note"].isna().tolist() == table["note"].isna().tolist()
+
+
+def test_complete_changes_only_the_blanks_of_a_text_file(cli, survey):
+    text = "Survey 2024\r\n\r\n" + survey[0].to_csv(sep=";", index=False, na_rep="", lineterminator="\r\n")
+    Path("in.csv").write_bytes(text.encode("latin-1"))
+    cli("complete", "in.csv", "-o", "out.csv", "--drop", "note", *QUICK)
+    out = Path("out.csv").read_bytes().decode("latin-1")
+    check_completed(*survey, pd.read_csv("out.csv", sep=";", skiprows=2, encoding="latin-1"))
+    assert len(out) == len(text) + survey[0].iloc[:, 1:9].isna().sum().sum()
+    assert [char for char in out if not char.isdigit()] == [char for char in text if not char.isdigit()]
+
+
+def test_complete_frames_parquet_and_workbooks(cli, survey):
+    table, answers = survey
+    check_completed(table, answers, qmc_dask.complete(table, drop="note", solver="variational"))
+    expected = qmc_dask.complete(table.set_index("id"), drop="note", expected=True, solver="variational")
+    assert (expected["q0"] % 1 != 0).sum() == table["q0"].isna().sum()
+    table.to_parquet("in.parquet")
+    table.to_excel("in.xlsx", index=False, startrow=1)
+    for name in ("parquet", "xlsx"):
+        cli("complete", f"in.{name}", "-o", f"out.{name}", "--items", "q0:q7", *QUICK)
+    check_completed(table, answers, pd.read_parquet("out.parquet"))
+    check_completed(table, answers, pd.read_excel("out.xlsx", header=1, engine="openpyxl"))
+    assert openpyxl.load_workbook("out.xlsx").active["A3"].value == "000"
