@@ -11,6 +11,8 @@ from typing import Any
 from .errors import FitError, InputError
 from .storage import redact
 
+CONNECT_SECONDS = 10
+
 
 @contextmanager
 def local_cluster(workers: int, threads: int = 1, **options: Any) -> Iterator[Any]:
@@ -58,7 +60,7 @@ def connect(
     given = {name: path for name, path in files.items() if path}
     try:
         security = distributed.Security(require_encryption=True, **given) if given else None
-        return distributed.Client(scheduler, scheduler_file=scheduler_file, security=security, timeout=10)
+        return distributed.Client(scheduler, scheduler_file=scheduler_file, security=security, timeout=CONNECT_SECONDS)
     except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise FitError(
             f"Cannot connect to the scheduler {redact(scheduler or scheduler_file or '')}: {redact(str(error))}\nCheck "

@@ -108,7 +108,7 @@ class Shelved(NamedTuple):
 
 
 def _shelve(array: Any, url: str | None) -> Any:
-    if url is None:
+    if url is None or not len(array):
         return array
     if isinstance(array, pa.Array):
         sink = pa.BufferOutputStream()
@@ -321,9 +321,7 @@ def _deal(plan: Plan, arrays: list[Any], shift: int, url: str | None) -> tuple[l
     dealt.append(
         assembly.put(weights_of(triples), np.arange(triples.size, dtype=np.uint32), places) if plan.weighted else NONE
     )
-    return [
-        _shelve(array, url and f"{url}.{k}") if len(array) or k < 3 else array for k, array in enumerate(dealt)
-    ], starts
+    return [_shelve(array, url and f"{url}.{k}") for k, array in enumerate(dealt)], starts
 
 
 def _merge(slices: list[tuple[list[Any], int, int]], first: int, height: int, width: int) -> Block:

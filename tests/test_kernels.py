@@ -126,7 +126,7 @@ def test_newton_finds_each_rows_optimum(kind, rank):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The targets are x86 processors.")
 def test_kernels_compiled_for_a_generic_processor():
-    code = "import sys, pytest; sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', sys.argv[1], '-k', 'variational_sweep']))"
+    code = "import sys, pytest; pytest.main(['-q', '-p', 'no:cacheprovider', sys.argv[1], '-k', 'variational_sweep'])"
     assert "5 passed" in python(code, __file__, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
 
 
@@ -195,7 +195,8 @@ def test_encoding_outgrows_its_table():
 
 def test_a_second_process_does_not_compile():
     assembly.count(np.zeros(1, np.uint32), 1)
-    code = "import numpy as np; from qmc_dask.kernels import assembly as a; a.count(np.zeros(1, np.uint32), 1); print(len(a._count.stats.cache_misses))"
+    code = "import numpy as np; from qmc_dask.kernels import assembly as a; a.count(np.zeros(1, np.uint32), 1); "
+    code += "print(len(a._count.stats.cache_misses))"
     assert python(code).strip() == "0"
 
 

@@ -1,5 +1,7 @@
 """The task that runs a job on the cluster. If its worker dies, Dask runs it again, and it resumes."""
 
+import os
+import platform
 import threading
 import time
 import traceback
@@ -42,6 +44,7 @@ class Attempt:
             "attempt": int(self.name.rpartition("/")[2]),
             "key": key,
         }
+        self.report |= {"host": platform.node(), "pid": os.getpid()}
         self.lines: list[str] = []
         self.written, self.checked, self.finished = 0, 0.0, threading.Event()
 

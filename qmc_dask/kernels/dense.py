@@ -89,7 +89,8 @@ def _barrier(tile: Array, row_squares: Array, column_squares: Array) -> float:
 def _sink(scores: Array, columns: Array, score: float, column: int) -> None:
     """Replace the root of a heap whose root is its worst entry. Of equal scores, the later column is worse."""
     at = 0
-    while (child := 2 * at + 1) < len(scores):
+    while 2 * at + 1 < len(scores):
+        child = 2 * at + 1
         other = min(child + 1, len(scores) - 1)
         if scores[other] < scores[child] or (scores[other] == scores[child] and columns[other] > columns[child]):
             child = other

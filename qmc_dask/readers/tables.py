@@ -65,9 +65,11 @@ def workbook(file: File, options: Options) -> File:
 
     try:
         with file.open() as stream:
-            book = CalamineWorkbook.from_filelike(io.BytesIO(stream.read()), load_merged_cells=False)
+            book = CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
         names = book.sheet_names if options.sheet is None else [options.sheet]
-        sheets = {name: sheet for name in names if (sheet := book.get_sheet_by_name(name)).height}
+        sheets = {
+            name: sheet for name in names if (sheet := book.get_sheet_by_name(name, load_merged_cells=False)).height
+        }
     except CalamineError as error:
         raise InputError(f"{file.name} cannot be read as a workbook: {error}") from error
     if len(sheets) > 1:

@@ -31,7 +31,7 @@ from .problem import Problem, Report, Solver
 from .variational import SHARPEST, Variational
 
 WARM_UP = 14  # Variational iterations.
-# The scale of the hyperpriors. Weak dimensions act like noise. If the noise is learned that does no harm,
+# The largest scale of the hyperpriors. Weak dimensions act like noise. If the noise is learned that does no harm,
 # and keeping them pays. If it is given, they would inflate the scores, so they are allowed to vanish.
 BROAD, SPARSE = 2.0, 0.02
 
@@ -163,8 +163,8 @@ def _sweep(
     pieces, terms = blocks.sum(_draw_block, link, own.draw, row_prior, other.draw, int(rng.integers(2**62)), bool(axis))
     drawn = join_rows(pieces)
     moments = Moments.of(drawn, problem.data.tally.counts[axis], features, expected, prior)
-    base = (BROAD if problem.likelihood.sigma is None else SPARSE) / link.sharpness
-    return own._replace(draw=drawn, prior=prior.learn(moments, rng, base)), moments.weighted, terms
+    most = BROAD if problem.likelihood.sigma is None else SPARSE
+    return own._replace(draw=drawn, prior=prior.learn(moments, rng, most / link.sharpness)), moments.weighted, terms
 
 
 def _draw_block(

@@ -15,6 +15,7 @@ from ..kernels.vectors import Array, aligned, pad
 
 ROWS, COLUMNS = -1, -2  # Each side's pinned lane.
 FLOOR = 1e-7  # Added to prior variances, as a share of their sum, so that a dimension with no support stays invertible.
+BIAS_BASE = 0.02  # The scale of the hyperprior on the variance of the biases.
 OCTAVES = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128])  # Features from one of these to the next share a prior variance.
 SHAPES = np.geomspace(2.0, 1e4, 600)  # Those that the scales' prior may take, from loosest to tightest.
 _GAMMA_CONSTANTS = np.array([shape * math.log(shape) - math.lgamma(shape) for shape in SHAPES])
@@ -97,8 +98,8 @@ class Prior(NamedTuple):
             weights=np.pad(self.weights, ((0, len(guess)), (0, 0))), strengths=np.vstack([self.strengths, guess])
         )
 
-    def learn(self, moments: Moments, rng: np.random.Generator | None = None, base: float = 0.0) -> "Prior":
-        """An empirical Bayes step; or with `rng`, a draw under hyperpriors whose scale is `base`."""
+    def learn(self, moments: Moments, rng: np.random.Generator | None = None, most: float = 0.0) -> "Prior":
+        """An empirical Bayes step; or with `rng`, a draw under hyperpriors whose own scale is drawn too, up to `most`."""
         n, free = moments.n, self.free
         square = np.ix_(free, free)
         weights, strengths, covariance = self.weights.copy(), self.strengths.copy(), np.zeros_like(self.covariance)
@@ -110,6 +111,8 @@ class Prior(NamedTuple):
             (self.weights + moments.projections / n)[:, free],
         )
         doubts = np.linalg.inv(evidence + np.eye(len(free)) / variances[:, None])
+        rank = len(free) - 1
+        base = min(most, 2 * n * rng.gamma((rank + 3) * rank / 2) / evidence[:rank, :rank].trace()) if rng else 0.0
         found = [group @ evidence @ doubt for group, doubt in zip(np.split(estimates, starts[1:]), doubts, strict=True)]
         if rng:
             found = [
@@ -128,9 +131,7 @@ class Prior(NamedTuple):
         cross = change.T @ moments.projections
         scatter = (moments.scatter - cross - cross.T + n * change.T @ change)[square]
         if rng:
-            covariance[square] = _draw_covariance(
-                scatter + np.diag([base] * (len(free) - 1) + [min(base, 0.02)]), n, rng
-            )
+            covariance[square] = _draw_covariance(scatter + np.diag([base] * rank + [min(most, BIAS_BASE)]), n, rng)
         else:
             covariance[square] = scatter / n + np.tensordot(sizes[:, 0], doubts, 1)
         covariance[free, free] += FLOOR * (FLOOR + covariance.trace())
@@ -206,4 +207,6 @@ def canonical(rows: Array, columns: Array) -> tuple[Array, Array]:
 
 
 def _definite(matrix: Array) -> Array:
-    return matrix + (1e-6 * matrix.diagonal().max(initial=0) + 1e-12) * np.eye(len(matrix))
+    """A matrix that is semidefinite but for rounding, made safely definite."""
+    values = np.linalg.eigvalsh(matrix)
+    return matrix + (1e-6 * abs(values[-1]) + 1e-12 - min(values[0], 0)) * np.eye(len(matrix))

@@ -115,9 +115,11 @@ class ProjectedGradient(Solver):
     def factors(self, problem: Problem, state: State) -> Factors:
         bound, link = state.alpha / state.link.unit, points.with_noise(problem, state.link, state.loss)
         left, right, values = cut_back(problem, state.rows.map(factors_of), state.columns.factors, bound)
-        # With no penalty to follow, a new row's prior is the spread of the old ones.
+        # Repeated rescaling shrinks the factors just as a ridge would. A new row gets that ridge, or if it
+        # is weaker, one that matches the spread of the old rows.
+        ridge = float(np.vdot(*state.columns)) / values.sum()
         rows, columns = (
-            Side.point(side, counts, np.diag(len(side) / values) / link.sharpness**2)
+            Side.point(side, counts, np.diag(np.maximum(ridge, len(side) / values / link.sharpness**2)))
             for side, counts in zip((left, right), problem.data.tally.counts, strict=True)
         )
         return Factors(rows, columns, link, 0.0, bound)
