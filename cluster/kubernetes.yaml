@@ -1,0 +1,67 @@
+# A cluster for the Dask operator. It needs the image from the Dockerfile, and two secrets:
+#
+#   cluster/certificates.sh tls
+#   kubectl create secret generic qmc-dask-tls --from-file=tls
+#   kubectl create secret generic qmc-dask-storage --from-literal=AWS_ACCESS_KEY_ID=… --from-literal=AWS_SECRET_ACCESS_KEY=…
+#
+# The operator cannot speak TLS to the scheduler, so set the number of workers here and do not autoscale.
+apiVersion: kubernetes.dask.org/v1
+kind: DaskCluster
+metadata:
+  name: qmc-dask
+spec:
+  scheduler:
+    spec:
+      containers:
+        - name: scheduler
+          image: qmc-dask
+          imagePullPolicy: IfNotPresent
+          args:
+            - dask
+            - scheduler
+            - --protocol=tls
+            - --dashboard-address=127.0.0.1:8787
+            - --tls-ca-file=/tls/ca.pem
+            - --tls-cert=/tls/cert.pem
+            - --tls-key=/tls/key.pem
+          ports:
+            - {name: tcp-comm, containerPort: 8786, protocol: TCP}
+          readinessProbe:
+            tcpSocket: {port: tcp-comm}
+          volumeMounts: &mounts
+            - {name: tls, mountPath: /tls, readOnly: true}
+      volumes: &volumes
+        - name: tls
+          secret: {secretName: qmc-dask-tls}
+    service:
+      type: ClusterIP
+      selector:
+        dask.org/cluster-name: qmc-dask
+        dask.org/component: scheduler
+      ports:
+        - {name: tcp-comm, port: 8786, targetPort: tcp-comm, protocol: TCP}
+  worker:
+    replicas: 4
+    spec:
+      containers:
+        - name: worker
+          image: qmc-dask
+          imagePullPolicy: IfNotPresent
+          args:
+            - dask
+            - worker
+            - tls://qmc-dask-scheduler:8786
+            - --name=$(DASK_WORKER_NAME)
+            - --nthreads=2
+            - --memory-limit=8GiB
+            - --no-dashboard
+            - --dashboard-address=127.0.0.1:0
+            - --tls-ca-file=/tls/ca.pem
+            - --tls-cert=/tls/cert.pem
+            - --tls-key=/tls/key.pem
+          envFrom:
+            - secretRef: {name: qmc-dask-storage}
+          resources:
+            limits: {cpu: "2", memory: 8Gi}
+          volumeMounts: *mounts
+      volumes: *volumes

@@ -1,0 +1,95 @@
+"""A cluster from our own script, with TLS, and stores on a real S3 server, all on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import fsspec
+import pytest
+from conftest import identical
+from moto.server import ThreadedMotoServer
+
+import qmc_dask
+from qmc_dask.clusters import connect
+
+SECRET = "dummy-secret-key"
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        fsspec.filesystem("s3").mkdir("bucket")
+        yield "s3://bucket"
+    server.stop()
+
+
+@pytest.fixture(scope="module")
+def flags(bucket, tmp_path_factory):
+    """The "other host" is this one, reached by a shell in place of ssh."""
+    folder, script = tmp_path_factory.mktemp("cluster"), Path(__file__).parents[1] / "cluster" / "cluster.sh"
+    (folder / "remote").write_text('#!/bin/sh\nexec bash -c "$2"\n')
+    (folder / "remote").chmod(0o700)
+    settings = {"ADDRESS": "127.0.0.1", "PORT": "0", "WORKERS": "2", "REMOTE": str(folder / "remote")}
+    environment = os.environ | settings | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    printed = subprocess.run(
+        [script, "start", folder, "here"], env=environment, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+    try:
+        given = printed.split()[2:]
+        with connect(None, *given[1::2]) as client:
+            client.wait_for_workers(2, timeout=90)
+        yield given
+    finally:
+        subprocess.run([script, "stop", folder], env=environment, check=True)
+
+
+def test_ingest_fit_submit_and_predict_on_s3_over_tls(bucket, flags, parts, cli):
+    quick = "--solver=variational", "--rank=2", "--max-iter=4"
+    parts[0].to_frame().to_csv(f"{bucket}/ratings.csv", index=False)
+    cli("ingest", f"{bucket}/ratings.csv", f"{bucket}/data.zarr", *flags)
+    cli("fit", f"{bucket}/data.zarr", f"{bucket}/direct.zarr", *quick, *flags)
+    cli(
+        "submit",
+        f"{bucket}/data.zarr",
+        f"{bucket}/model.zarr",
+        f"--job={bucket}/job",
+        "--checkpoint-every=0.5",
+        *quick,
+        *flags,
+    )
+    assert json.loads(cli("status", f"{bucket}/job", "--wait", "--json"))["state"] == "done"
+    local = qmc_dask.fit(parts[0], solver="variational", rank=2, max_iter=4, threads=2)
+    assert all(identical(qmc_dask.load(f"{bucket}/{name}.zarr"), local) for name in ("direct", "model"))
+    cli("predict", f"{bucket}/model.zarr", f"{bucket}/ratings.csv", "-o", f"{bucket}/out.csv")
+    s3 = fsspec.filesystem("s3")
+    s3.invalidate_cache()
+    assert s3.cat(f"{bucket}/out.csv").count(b"\n") == len(parts[0]) + 1
+    assert not any(SECRET.encode() in content for content in s3.cat(s3.find(bucket)).values())
+
+
+def test_each_attempt_on_s3_gets_its_own_folder(bucket, monkeypatch):
+    from qmc_dask.jobs.folder import Folder
+
+    monkeypatch.setattr(Folder, "attempts", lambda self: [])  # As if both drivers had looked at the same moment.
+    assert [Folder(f"{bucket}/race").claim() for _ in range(2)] == ["attempts/0001", "attempts/0002"]
+
+
+def test_a_client_with_no_certificate_is_refused(flags, parts, cli, monkeypatch):
+    monkeypatch.setattr("qmc_dask.clusters.CONNECT_SECONDS", 1)
+    parts[0].save("data.zarr")
+    for given in (flags[:2], flags[:4]):
+        assert "Cannot connect" in cli("fit", "data.zarr", "m.zarr", *given, fails=True)
