@@ -75,8 +75,10 @@ def complete(
     outputs.check_file(out, force, [table])
     ingest(table, progress=options.get("progress"), **reading)  # Its checks name the file and line of any fault.
     if not readers.is_location(table):
-        if out is not None or not hasattr(table, "columns"):
-            raise InputError("complete takes a file and where to write it, or else a frame, which it returns.")
+        if out is not None or not (isinstance(table, pa.Table) or hasattr(table, "isetitem")):
+            raise InputError(
+                "complete takes a file and where to write it, or else a pandas or Arrow table, which it returns."
+            )
         return _fill_arrow(table, filler) if isinstance(table, pa.Table) else _fill_frame(table, filler)
     file, *others = files.expand(table)
     kind = _kind(file.name)
@@ -106,8 +108,12 @@ def _fill_frame(frame: Any, filler: Filler) -> Any:
     for column, lines, values in filler.blanks(layout, lambda k: indexed.iloc[:, k]):
         cells = filled.iloc[:, column - shift].copy()
         try:
-            cells.iloc[lines] = values
-        except (TypeError, ValueError):  # Its type cannot hold them, as when integers meet expected values.
+            cells.iloc[lines] = values.astype(str) if cells.dtype == "string" else values
+        except (
+            TypeError,
+            ValueError,
+            NotImplementedError,
+        ):  # Its type cannot hold them, as when integers meet expected values.
             cells = cells.astype(object)
             cells.iloc[lines] = values
             cells = cells.infer_objects()
@@ -209,7 +215,9 @@ def _fill_workbook(file: files.File, options: Options, changes: dict[int, dict[i
         )
     with file.open() as stream:
         book, result = openpyxl.load_workbook(io.BytesIO(stream.read())), io.BytesIO()
-    sheet = book[options.sheet] if options.sheet else max(book.worksheets, key=lambda sheet: sheet.max_row)
+    # Formatting alone gives an empty sheet a size, so the table's sheet is told by its values.
+    filled = (sheet for sheet in book.worksheets if any(cell is not None for row in sheet.values for cell in row))
+    sheet = book[options.sheet] if options.sheet else next(filled)
     for line, change in changes.items():
         for column, value in change.items():
             sheet.cell(line + 1, column + 1, value).data_type = "s" if isinstance(value, str) else "n"

@@ -194,3 +194,12 @@ def test_complete_frames_parquet_and_workbooks(cli, survey):
     check_completed(table, answers, pd.read_parquet("out.parquet"))
     check_completed(table, answers, pd.read_excel("out.xlsx", header=1, engine="openpyxl"))
     assert openpyxl.load_workbook("out.xlsx").active["A3"].value == "000"
+
+
+def test_complete_finds_the_table_beside_a_formatted_empty_sheet(cli, survey):
+    survey[0].to_excel("in.xlsx", index=False)
+    book = openpyxl.load_workbook("in.xlsx")
+    book.create_sheet("Empty")["A9999"].number_format = "0.00"
+    book.save("in.xlsx")
+    cli("complete", "in.xlsx", "-o", "out.xlsx", "--items", "q0:q7", *QUICK)
+    check_completed(*survey, pd.read_excel("out.xlsx", engine="openpyxl"))

@@ -64,6 +64,10 @@ def read(tmp_path):
         spell("9 {} {} {}\n", '"user" "item" "rating"\n'),
         spell("{},{},{},,\n", "user,item,rating,,\n"),
         spell('{},{},{},"a, b\nc"\n', "user,item,rating,review\n"),
+        spell("{},{},{},\n", "user,item,rating\n"),
+        spell('{}, "{}", {}, "a, ""b"""\n', "user, item, rating, review\n"),
+        spell("{},{},{},a;b;c\n", "user,item,rating,tags\n"),
+        spell("{1} {0} {2}\n", "# item user rating\n"),
         PLAIN.replace("\n", "\r\n"),
         PLAIN.replace("\n", "\r"),
         PLAIN.rstrip(),
@@ -130,6 +134,10 @@ def test_a_bad_line_is_named(read, monkeypatch, piece, line, cause):
         ("a,x,NA\nb,y,\n", "missing"),
         ("1,2,good\n1,3,4\n2,3,5\n", "line 1"),
         ("1,2\n1,3,4\n2,3,5\n2,4,5\n", "line 1"),
+        ("ann,Up, the film,3\nbo,Up,4\ncy,Up,5\ndi,Up,5\n", "line 1"),
+        ("user,item,rating\n1,9.78E+12,3\n2,9.78E+12,4\n", "line 2: a spreadsheet has rounded"),
+        ("1,2,964982703,4\n1,3,964982755,5\n", "fourth field"),
+        ("0,11,21,4\n1,11,22,5\n2,12,21,3\n3,12,22,3\n", "fourth field"),
         ("user,item,answer\na,x,agree\nb,y,disagree\n", "--levels agree,disagree"),
         ('a;x;"1,250"\nb;y;3\n', "--decimal"),
         ("s,d,age,dept,y\n1,2,3,4,5\n", "--row NAME"),
@@ -153,6 +161,23 @@ def test_a_bad_line_is_named(read, monkeypatch, piece, line, cause):
 def test_refusals_name_the_cause(read, content, cause):
     with pytest.raises(InputError, match=cause):
         read(content)
+
+
+def test_ids_may_start_like_a_comment(read):
+    assert triples(read("# A note\n#1,a,3\n2,a,5\n")) == {("#1", "a"): 3, ("2", "a"): 5}
+
+
+def test_utf8_may_first_show_after_the_head(read, monkeypatch):
+    monkeypatch.setattr(text, "HEAD_BYTES", len(PLAIN))
+    assert triples(read(PLAIN + "1,Amélie,2\n")) == CLEAN | {("1", "Amélie"): 2}
+
+
+def test_a_given_decimal_mark_is_held_to(read):
+    assert read("a;x;1.250,5\nb;x;3,5\n", decimal=",").levels.tolist() == [3.5, 1250.5]
+    assert read("a;x;1,250.5\nb;x;3.5\n", decimal=".").levels.tolist() == [3.5, 1250.5]
+    for value, mark in [("3.5", ","), ("3,5", ".")]:
+        with pytest.raises(InputError, match=r"line 2: .*decimal mark"):
+            read(f"a;x;4\nb;x;{value}\n", decimal=mark)
 
 
 def test_a_truncated_archive_is_an_error(read):
@@ -241,6 +266,65 @@ def test_wide_tables(read):
     ]:
         with pytest.raises(InputError, match=cause):
             read(SURVEY, **options)
+
+
+SMALL = pd.DataFrame({"a": [1, 3], "b": [2, None]}, index=[7, 5])
+SMALL_CLEAN = {("7", "a"): 1, ("7", "b"): 2, ("5", "a"): 3}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,a,b\n7,1,2,\n5,3,,\n",
+        "b,a,respondent\n2,1,7\n,3,5\n",
+        "#,a,b\n7,1,2\n5,3,\n",
+        "No.,a,b\n7,1,2\n5,3,\n",
+        ",id,a,b\n0,7,1,2\n1,5,3,\n",
+        ",id,a,b\n,7,1,2\n,5,3,\n",
+        ",,a,b\n,7,1,2\n,5,3,\n",
+        "Survey,2024,\nExported by,Ann,\nid,a,b\n7,1,2\n5,3,\n",
+    ],
+)
+def test_every_spelling_of_a_wide_table(read, content):
+    assert triples(read(content, wide=True)) == SMALL_CLEAN
+
+
+@pytest.mark.parametrize(
+    "frame", [SMALL, SMALL.rename_axis("shop"), SMALL.rename_axis("id").reset_index().set_axis([9, 2])]
+)
+def test_an_index_is_never_an_item(tmp_path, frame):
+    frame.to_parquet(tmp_path / "a.parquet", index=True)
+    frame.to_excel(tmp_path / "a.xlsx", startcol=1, index_label="id" if frame.index.name else None)
+    for source in (frame, pa.Table.from_pandas(frame, preserve_index=True), *tmp_path.iterdir()):
+        assert triples(ingest(source, wide=True)) == SMALL_CLEAN
+
+
+def test_a_column_without_a_name_is_not_dropped_silently(read):
+    with pytest.raises(InputError, match="--drop 3"):
+        read("id,a,,b\n7,1,4,2\n5,3,4,\n", wide=True)
+
+
+def test_a_line_of_totals_is_no_respondent(read):
+    with pytest.raises(InputError, match="line 4: 'Average' looks like a summary"):
+        read("id,a,b\n7,1,2\n5,3,\nAverage,2,2\n", wide=True)
+
+
+def test_scales_tell_a_group_code_from_an_easy_item(read):
+    def survey(low):
+        return "".join(f"{k % 6 + 1},{k % 2 + low},{k * 5 % 6 + 1},{k // 2 % 6 + 1}\n" for k in range(240))
+
+    assert read(survey(5), wide=True).shape == (240, 4)
+    with pytest.raises(InputError, match=r"'field 2' \(1 to 2\)"):
+        read(survey(1), wide=True)
+
+
+def test_frames_with_unusual_columns():
+    frame = pd.DataFrame(LINES, columns=["user", "item", "rating"])
+    assert triples(ingest(frame.set_index("user", drop=False).assign(extra=[np.ones(2), *"abcde"]))) == CLEAN
+    with pytest.raises(InputError, match="neither numbers nor text"):
+        ingest(frame.assign(item=[[1]] * 6))
+    votes = pd.DataFrame({"a": [True, False], "b": [None, True]}, dtype="boolean")
+    assert triples(ingest(votes, wide=True)) == {("0", "a"): 1, ("1", "a"): 0, ("1", "b"): 1}
 
 
 def test_wide_tables_without_ids_are_numbered_across_pieces(read, monkeypatch):

@@ -52,6 +52,7 @@ class Ranges(NamedTuple):
     @classmethod
     def of(cls, triples: Triples) -> "Ranges":
         values, names = triples.values.distinct[triples.values.codes], ids.to_array(triples.columns.distinct)
+        names = np.array([f"field {k + 1}" for k in triples.fields])[names] if triples.fields else names
         return cls._by(names.astype(str), triples.columns.codes, values, values, np.ones(len(values)))
 
     @classmethod
@@ -107,7 +108,9 @@ def check_scales(ranges: Ranges, spectrum: Spectrum) -> None:
     whole = not (spectrum.values % 1).any() and span <= 100
     slack, narrow = (max(span, 3), span / 4) if whole else (10 * span, span / 100)
     odd = (ranges.low < low - slack) | (ranges.high > high + slack)
-    odd |= (ranges.counts >= 200) & (spans > 0) & (spans <= narrow)
+    # Groups such as the sexes are coded from 0 or 1. An item that everyone rates 4 or 5 is narrow too, but is an item.
+    telling = (ranges.counts >= 50) & np.isin(ranges.low, (0, 1)) if whole else ranges.counts >= 200
+    odd |= telling & (spans > 0) & (spans <= narrow)
     if odd.any() and (whole or span > 0):
         if 2 * odd.sum() > len(odd) or len(set(zip(ranges.low[odd], ranges.high[odd], strict=True))) < odd.sum():
             check_missing_code(spectrum, int(ranges.counts.sum()))

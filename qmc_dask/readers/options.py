@@ -1,6 +1,7 @@
 """What the user may say about how to read a source."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from ..errors import MAX_LEVELS, InputError
 
 BLANKS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "none", "?", "."])
+_GROUPED = re.compile(r"[+-]?[0-9]{1,3}([.,][0-9]{3})+[.,][0-9]+")  # As in 1,250.5 or 1.250,5.
 
 
 def number(text: str) -> float | None:
@@ -99,7 +101,9 @@ class Options:
 
     def is_value(self, cell: str) -> bool:
         """Whether a cell could be an observed value."""
-        return number(cell) is not None or not math.isnan(self.meanings.get(cell.casefold(), math.nan))
+        if number(cell) is not None or _GROUPED.fullmatch(cell):
+            return True
+        return not math.isnan(self.meanings.get(cell.casefold(), math.nan))
 
     def selection(self, name: str) -> list[str]:
         return _words(getattr(self, name))

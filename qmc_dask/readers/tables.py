@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import InputError
-from ..ids import BadCell, as_column
+from ..ids import BadCell
 from . import layout as layouts
 from .files import File
 from .layout import Layout
@@ -28,10 +28,10 @@ def frame(table: Any, options: Options) -> Source:
 def recognise(table: Any, options: Options) -> tuple[Any, Layout]:
     """A table, with any index that holds ids among its columns, and its layout."""
     if isinstance(table, pa.Table):
-        return table, _layout(table.column_names, table.slice(0, 100).columns, options)
-    table = _with_index(table, options)
-    head = table.iloc[:100]
-    return table, _layout(list(table.columns), [head.iloc[:, k] for k in range(head.shape[1])], options)
+        return table, _arrow_layout(table.slice(0, 100), table.schema, options)
+    indexed = _with_index(table, options)
+    head = [indexed.iloc[:100, k] for k in range(indexed.shape[1])]
+    return indexed, _layout(list(indexed.columns), head, None if indexed is table else 0, options)
 
 
 def dask_frame(lazy: Any, options: Options) -> Source:
@@ -52,10 +52,7 @@ def parquet(file: File, options: Options) -> Source:
         sizes = [reader.metadata.row_group(k).num_rows for k in range(reader.num_row_groups)]
     if head is None:
         return Source("empty", [])
-    names = ["" if name.startswith("__index_level_") else name for name in head.column_names]
-    layout = _layout(names, head.columns, options)
-    if options.wide and layout.row is None and "" in names:  # pandas puts its index last.
-        layout = layout._replace(row=names.index(""))
+    layout = _arrow_layout(head, reader.schema_arrow, options)
     return _source("Parquet", layout, _row_groups(file, sizes, head.column_names, layout, options))
 
 
@@ -66,6 +63,8 @@ def workbook(file: File, options: Options) -> File:
     try:
         with file.open() as stream:
             book = CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
+        if options.sheet not in (None, *book.sheet_names):
+            raise InputError(f"It has no sheet {options.sheet!r}, only {', '.join(map(repr, book.sheet_names))}.")
         names = book.sheet_names if options.sheet is None else [options.sheet]
         sheets = {
             name: sheet for name in names if (sheet := book.get_sheet_by_name(name, load_merged_cells=False)).height
@@ -88,16 +87,32 @@ def _with_index(table: Any, options: Options) -> Any:
     names = list(table.index.names)
     if names == [None] and (not options.wide or table.index.equals(type(table)(index=range(len(table))).index)):
         return table
+    if len(names) == 1 and names[0] in table.columns:  # The index was kept as a column too.
+        return table
     return table.rename_axis([name or "" for name in names]).reset_index(allow_duplicates=True)
 
 
-def _layout(names: list[Any], head: list[Any], options: Options) -> Layout:
-    columns = [as_column(column).tolist() for column in head]
-    sample = [
-        ["" if cell is None or cell != cell else str(cell) for cell in line] for line in zip(*columns, strict=True)
-    ]
+def _arrow_layout(head: Any, schema: Any, options: Options) -> Layout:
+    """pandas puts its index last, and notes its name."""
+    indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+    index = next((k for k, name in enumerate(head.column_names) if name in indexes), None)
+    names = ["" if name.startswith("__index_level_") else name for name in head.column_names]
+    return _layout(names, head.columns, index, options)
+
+
+def _layout(names: list[Any], head: list[Any], index: int | None, options: Options) -> Layout:
+    sample = [list(line) for line in zip(*map(_spelled, head), strict=True)]
     unnamed = not options.wide and names == list(range(len(names)))
-    return layouts.choose(None if unnamed else [str(name).strip() for name in names], sample, len(names), options)
+    return layouts.choose(
+        None if unnamed else [str(name).strip() for name in names], sample, len(names), options, index
+    )
+
+
+def _spelled(column: Any) -> list[str]:
+    """A column of any type as text, with nothing for what is missing."""
+    cells = column.astype(object).where(column.notna(), None) if hasattr(column, "iloc") else column.to_pylist()
+    texts = (str(int(cell) if isinstance(cell, bool) else "" if cell is None else cell) for cell in cells)
+    return ["" if text == "nan" else text for text in texts]
 
 
 def _source(kind: str, layout: Layout, pieces: Any) -> Source:
@@ -130,3 +145,5 @@ def _parse(table: Any, layout: Layout, options: Options, name: str, start: int) 
         return layout.triples(lambda k: table.iloc[:, k] if hasattr(table, "iloc") else table[k], options)
     except BadCell as fault:
         raise InputError(f"{name}, record {start + fault.position + 1}: {fault.reason}.") from None
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise InputError(f"{name} has ids or values that are neither numbers nor text: {error}") from None

@@ -24,7 +24,7 @@ from .triples import Piece, Source, Triples, long_triples
 PIECE_BYTES = 2**25
 HEAD_BYTES = 2**18
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "::": "'::'", "|": "'|'", " ": "spaces"}
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _FILM = re.compile(rb"[0-9]+:\r?\n")
 
 
@@ -47,7 +47,12 @@ class Format(NamedTuple):
             any(x in data for x in (b"  ", b"\t", b"\n ", b" \n", b" \r")) or data.strip(b" ") != data
         ):
             return b"\n".join(map(b" ".join, map(bytes.split, data.splitlines())))
-        return data.replace(self.separator.encode(), b"\x1f") if len(self.separator) > 1 else data
+        data = data.replace(self.separator.encode(), b"\x1f") if len(self.separator) > 1 else data
+        if b'"' in data and self.separator != " " and self.delimiter.encode() + b' "' in data:
+            # Arrow sees a quote only at the very start of a cell.
+            quoted = rf'(?<![^{re.escape(self.delimiter)}\r\n]) *("[^"]*(?:""[^"]*)*")'
+            return re.sub(quoted.encode(), rb"\1", data)
+        return data
 
     def records(self, data: bytes) -> Iterator[tuple[int, list[str]]]:
         """Each record's last line, counted from 1, and its cells. This is the slow way, for heads and faults."""
@@ -181,7 +186,7 @@ def _parse_table(span: Span, form: Format, layout: Layout, options: Options) -> 
     fields, kept = _fields(span, data, form, layout.used)
     try:
         return layout.triples(
-            lambda k: _unguarded(fields[k]) if k in (layout.row, layout.column) else fields[k], options
+            lambda k: _as_ids(fields[k], options) if k in (layout.row, layout.column) else fields[k], options
         )
     except BadCell as fault:
         raise _located(span, data, form, int(kept[fault.position]), fault.reason) from None
@@ -208,15 +213,16 @@ def _fields(span: Span, data: bytes, form: Format, used: list[int]) -> tuple[dic
     import pyarrow.csv as arrow
 
     names = [str(k) for k in range(form.width)]
-    blank = re.compile(rf"\s*#.*|[\s\"{re.escape(form.delimiter)}]*")
+
+    def on_uneven(row: Any) -> str:
+        lines = (cells for _, cells in form.records(row.text.encode()))
+        return "skip" if all(not any(cells) or layouts.is_comment(cells) for cells in lines) else "error"
+
     try:
         table = arrow.read_csv(
             pa.BufferReader(form.normalise(data) or b"\n"),
             arrow.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
-            arrow.ParseOptions(
-                delimiter=form.delimiter,
-                invalid_row_handler=lambda row: "skip" if blank.fullmatch(row.text) else "error",
-            ),
+            arrow.ParseOptions(delimiter=form.delimiter, invalid_row_handler=on_uneven),
             arrow.ConvertOptions(
                 include_columns=[names[k] for k in used],
                 column_types={names[k]: pa.dictionary(pa.int32(), pa.string()) for k in used},
@@ -234,11 +240,14 @@ def _fields(span: Span, data: bytes, form: Format, used: list[int]) -> tuple[dic
     return {k: column.take(kept).dictionary_decode() for k, column in fields.items()}, kept
 
 
-def _unguarded(column: Any) -> Any:
+def _as_ids(column: Any, options: Options) -> Any:
     """Ids without the apostrophe that our CSV output puts before a would-be formula."""
     import pyarrow.compute as pc
 
     column = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    if not options.as_is and (rounded := ids.matches(column.dictionary, r"^[1-9][.,][0-9]{1,5}E\+[1-9][0-9]$")).any():
+        reason = "a spreadsheet has rounded the id {}, which merges ids; save that column as text, or give --as-is"
+        Coded(ids.to_numpy(column.indices), column.dictionary).refuse(rounded, reason)
     cells = pc.replace_substring_regex(column.dictionary, f"^'({ids.FORMULA})", r"\1")
     return pa.DictionaryArray.from_arrays(column.indices, cells, safe=False)
 
@@ -250,7 +259,7 @@ def _located(span: Span, data: bytes, form: Format, record: int, reason: str) ->
 
 def _malformed(span: Span, data: bytes, form: Format, error: Exception) -> InputError:
     for line, cells in form.records(data):
-        if len(cells) != form.width and any(cells) and not cells[0].startswith("#"):
+        if len(cells) != form.width and any(cells) and not layouts.is_comment(cells):
             return _at_line(
                 span, data, line, f"expected {form.width} fields, as in the other lines, but found {len(cells)}"
             )
@@ -269,26 +278,30 @@ def _at_line(span: Span, data: bytes, line: int, reason: str) -> InputError:
 def _detect(head: bytes) -> str | None:
     import chardet
 
-    return chardet.detect(head, include_encodings=ENCODINGS, max_bytes=HEAD_BYTES)["encoding"]
+    encoding = chardet.detect(head, include_encodings=ENCODINGS, max_bytes=HEAD_BYTES)["encoding"]
+    return "utf-8" if encoding == "ascii" else encoding  # Only the head was seen.
 
 
 def _sniff(head: bytes, options: Options) -> tuple[Format, list[tuple[int, list[str]]]]:
-    """The first separator that splits most lines into the same number of fields, and enough of them."""
+    """The first separator that splits most lines into the same number of fields, and enough of them.
+
+    One that also gives a header of known names goes first, as a cell may hold a list such as ``a;b;c``.
+    """
     given = {"\\t": "\t", "tab": "\t", "space": " "}.get(options.separator or "", options.separator)
     needed, trials = 2 if options.pairs else 3, []
     head = b"".join(head.splitlines(keepends=True)[:200])
     for separator in [given] if given else [s for s in SEPARATORS if s.encode() in head] or [","]:
         records = list(Format(separator, 0).records(head))
-        width, share = _usual_width([cells for _, cells in records])
-        trials.append(
-            ((width >= needed and share > 0.6, width >= needed, width > 1), Format(separator, width), records)
-        )
+        grid = [cells for _, cells in records]
+        width, share = _usual_width(grid)
+        even, known = width >= needed and share > 0.6, layouts.has_known_header(grid, width, options)
+        trials.append(((even, even and known, width >= needed, width > 1), Format(separator, width), records))
     _, form, records = max(trials, key=lambda trial: trial[0])
     return form, records
 
 
 def _usual_width(grid: Grid) -> tuple[int, float]:
-    widths = Counter(len(cells) for cells in grid if any(cells) and not cells[0].startswith("#")) or Counter([1])
+    widths = Counter(len(cells) for cells in grid if any(cells) and not layouts.is_comment(cells)) or Counter([1])
     width = max(widths, key=lambda width: (widths[width] * (1 if width > 1 else 0.25), width))
     return width, widths[width] / widths.total()
 

@@ -26,6 +26,7 @@ class Triples(NamedTuple):
     weights: np.ndarray = NONE
     missing: int = 0
     unnamed: int = 0  # Lines of a wide table without ids. They are numbered from 0 within the piece.
+    fields: tuple[int, ...] = ()  # Where the items of a wide table without a header stand in its lines.
 
     @property
     def size(self) -> int:
@@ -80,9 +81,8 @@ def without_missing(triples: Triples) -> Triples:
     keep = ~assembly.take(blank, triples.values.codes) & (triples.weights > 0 if len(triples.weights) else True)
     rows, columns, values = (Coded(side.codes[keep], side.distinct) for side in triples[:3])
     weights = triples.weights[keep] if len(triples.weights) else NONE
-    return Triples(
-        rows, columns, values.trimmed(), weights, triples.missing + triples.size - len(rows.codes), triples.unnamed
-    )
+    missing = triples.missing + triples.size - len(rows.codes)
+    return triples._replace(rows=rows, columns=columns, values=values.trimmed(), weights=weights, missing=missing)
 
 
 def concatenate(parts: list[Coded]) -> Coded:
@@ -100,7 +100,8 @@ def join(parts: list[Triples]) -> Triples:
     rows, columns, values = (concatenate(list(side)) for side in zip(*(part[:3] for part in parts), strict=True))
     weighted = any(len(part.weights) for part in parts)
     weights = np.concatenate([weights_of(part) for part in parts]) if weighted else NONE
-    return Triples(rows, columns, values, weights, sum(part.missing for part in parts), int(offsets[-1]))
+    fields = parts[0].fields if all(part.fields == parts[0].fields for part in parts) else ()
+    return Triples(rows, columns, values, weights, sum(part.missing for part in parts), int(offsets[-1]), fields)
 
 
 def weights_of(triples: Triples) -> np.ndarray:
@@ -153,14 +154,7 @@ def _parse(text: Coded, options: Options) -> np.ndarray:
     import pyarrow.compute as pc
 
     cells, named = text.distinct, options.declared.dtype == object
-    if ids.matches(cells, ",").any() and not named:
-        grouped = ids.matches(cells, r"^[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?$")
-        if options.decimal is None and (grouped == ids.matches(cells, ",")).all():
-            text.refuse(grouped, "the comma in {} may mark decimals or thousands; say which with --decimal")
-        cells = pc.replace_substring(cells, ",", "") if options.decimal == "." else cells
-    if options.decimal == "," and not named:
-        cells = pc.replace_substring(cells, ".", "")
-    cells = cells if named else pc.replace_substring(cells, ",", ".")
+    cells = cells if named else _with_points(text, options.decimal)
     is_plain = pc.match_substring_regex(cells, "^$." if named else _NUMBER)
     plain, values = ids.to_numpy(is_plain), np.empty(len(cells))
     values[plain] = ids.to_numpy(cells.filter(is_plain).cast(pa.float64()))
@@ -179,6 +173,22 @@ def _parse(text: Coded, options: Options) -> np.ndarray:
         text.refuse(values == np.inf, f"the values are text, such as {{}}; {hint}")
     text.refuse(values == np.inf, "the value {} is not a number; if it means no answer, name it with --missing")
     return values + 0.0
+
+
+def _with_points(text: Coded, decimal: str | None) -> Any:
+    """The distinct strings with a point for decimals and no mark for thousands."""
+    import pyarrow.compute as pc
+
+    cells, (mark, group) = text.distinct, ",." if decimal == "," else ".,"
+    if (marked := ids.matches(cells, f"[{group}]")).any():
+        grouped = ids.matches(cells, rf"^[+-]?[1-9][0-9]{{0,2}}([{group}][0-9]{{3}})+([{mark}][0-9]*)?$")
+        if decimal:
+            stray = marked & ~grouped & ids.matches(cells, "^[+-]?[.,]*[0-9][0-9.,]*$")
+            text.refuse(stray, f"the value {{}} does not have the decimal mark {mark!r} that --decimal names")
+            cells = pc.replace_substring(cells, group, "")
+        elif (grouped == marked).all():
+            text.refuse(grouped, "the comma in {} may mark decimals or thousands; say which with --decimal")
+    return pc.replace_substring(cells, ",", ".")
 
 
 def _meaning(cell: str, options: Options) -> float:
