@@ -49,16 +49,6 @@ class Axis:
         found = self.index.find(wanted)
         return found if self.parent is None else np.where(found < 0, self.parent.find(wanted), found + self.start)
 
-    def names(self, positions: Array) -> Array:
-        """The ids at known positions."""
-        if (
-            self.parent is not None
-            and (positions >= self.start).all()
-            and self.index.table.dtype == self.parent.ids.dtype
-        ):
-            return self.index.table[positions - self.start]
-        return self.ids[positions]
-
     def view(self, positions: Array) -> tuple[Side, Array]:
         """A side that holds these positions, and where it holds them."""
         if self.parent is None or len(positions) > len(self):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from . import outputs, readers, storage
 from .errors import InputError
@@ -122,8 +123,6 @@ def _fill_frame(frame: Any, filler: Filler) -> Any:
 
 
 def _fill_arrow(table: Any, filler: Filler) -> Any:
-    import pyarrow.compute as pc
-
     _, layout = tables.recognise(table, Options(**filler.reading))
     for column, lines, values in list(filler.blanks(layout, table.column)):
         cells = table[column].combine_chunks()

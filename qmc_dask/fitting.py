@@ -6,17 +6,18 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 from dask.utils import parse_bytes
 
 from . import ids, likelihoods, readers, storage
 from .axes import Axis
 from .blocks import ClusterRunner, Runner, choose_runner, serial_blas
 from .display import say
-from .errors import MAX_RANK, InputError
+from .errors import MAX_RANK, FitError, InputError
 from .factors import Factors
 from .ingestion import as_observations, ingest
 from .kernels import links
@@ -88,9 +89,11 @@ def fit(
     _check_numbers(rank, max_iter, tol, seed)
     runner, limit = choose_runner(threads, client), _bytes(memory_limit)
     choice.named(solver)
-    data = _observations(data, runner, progress, options)
-    if isinstance(validation, float):
-        data, validation = data.split(validation, seed)
+    data = whole = _observations(data, runner, progress, options)
+    if isinstance(validation, float | np.floating):
+        data, validation = data.split(float(validation), seed)
+        if not len(validation):
+            raise InputError("There are too few observations to hold any out for validation.")
     if not data.n_observations:
         raise InputError("There are no observations to fit.")
     earlier = load(init) if isinstance(init, str | os.PathLike) else init
@@ -144,8 +147,14 @@ def fit(
         callback, progress,
     )  # fmt: skip
     with serial_blas():
-        outcome = loop.run()
-    return _model(data, outcome, _axes(data), settings | {"mean": data.tally.mean})
+        try:
+            outcome = loop.run()
+        except np.linalg.LinAlgError as error:
+            raise FitError(f"The fit broke down ({error}). Check any sigma or thresholds given.") from error
+    model = _model(
+        data, outcome, _axes(data), settings | {"mean": data.tally.mean, "mean_weight": data.tally.mean_weight}
+    )
+    return replace(model, seen=(Seen(whole),), knows_training=True)
 
 
 def _check_numbers(rank: Any, max_iter: Any, tol: Any, seed: Any) -> None:
@@ -214,9 +223,7 @@ def _model(
     factors = outcome.factors.transposed() if data.labels.transposed else outcome.factors
     levels = None if factors.link.kind == links.GAUSSIAN else data.levels
     axes = Axis(indexes[0], factors.rows), Axis(indexes[1], factors.columns)
-    return Model(
-        *axes, factors, levels, outcome.history, outcome.converged, outcome.stop_reason, settings, (Seen(data),), True
-    )
+    return Model(*axes, factors, levels, outcome.history, outcome.converged, outcome.stop_reason, settings)
 
 
 def _validate(

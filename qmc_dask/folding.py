@@ -19,17 +19,19 @@ from .readers import Triples
 PASSES = 40
 
 
-def extend(rows: Axis, columns: Axis, base: Factors, triples: Triples, observed: Array) -> tuple[Axis, Axis]:
+def extend(
+    rows: Axis, columns: Axis, base: Factors, triples: Triples, observed: Array, mean_weight: float
+) -> tuple[Axis, Axis]:
     """Both axes with the new ids among the triples folded in."""
     i, j = (axis.find(side.distinct)[side.codes] for axis, side in zip((rows, columns), triples[:2], strict=True))
-    weights = triples.weights / triples.weights.mean() if len(triples.weights) else triples.weights
+    weights = triples.weights / np.float32(mean_weight or 1)
     if (i >= 0).all() and (j >= 0).all():
         warnings.warn(
             "The model knows all these ids, and fold_in changes only new ones. "
             "To learn from new entries of known rows, fit with init=.",
             stacklevel=3,
         )
-    new_rows = _extend(rows, columns, base, triples.rows, i < 0, j, observed, weights)
+    new_rows = _extend(rows, columns, base, triples.rows, (i < 0) & (j >= 0), j, observed, weights)
     return new_rows, _extend(
         columns, rows, base.transposed(), triples.columns, (j < 0) & (i >= 0), i, observed, weights
     )
@@ -41,9 +43,9 @@ def _extend(
     """`own` with the ids of the `new` entries. `at` holds each entry's position on the other axis."""
     if not new.any():
         return own
-    table, entries = ids.union([names.distinct.take(names.codes[new])]), np.flatnonzero(new & (at >= 0))
+    table, entries = ids.union([names.distinct.take(names.codes[new])]), np.flatnonzero(new)
     known = ids.union([at[entries]])
-    rows, columns = (ids.positions(names.distinct.take(names.codes[entries]), table), ids.positions(at[entries], known))
+    rows, columns = (ids.positions(names.distinct.take(names.codes[new]), table), ids.positions(at[entries], known))
     starts, columns, order = assembly.arrange(rows, columns, len(table), len(known))
     block = Block.of(0, starts, columns, observed[entries[order]], weights[entries[order]] if len(weights) else weights)
     return own.extended(ids.to_array(table), fold(block, base._replace(columns=other.whole), known))
@@ -54,17 +56,14 @@ def fold(block: Block, factors: Factors, known: Array) -> Side:
     old = factors.rows
     fit = _posterior if factors.is_bayesian else _point
     means, variances, scales = fit(block, factors, known)
-    if not (counts := block.counts).all():
-        means[:-1][counts == 0] = old.means[-1]
-        variances[:-1][counts[: max(len(variances) - 1, 0)] == 0] = old.variances[-1:]
-    return Side(means, variances, scales, closed(counts), *old[4:])
+    return Side(means, variances, scales, closed(block.counts), *old[4:])
 
 
 def _posterior(block: Block, factors: Factors, known: Array) -> Posterior:
     old, columns, used = factors.rows, factors.columns, factors.used
-    counts, (trend, hints, (fewest, most)) = np.maximum(block.counts, 1)[:, None], old.habit
+    counts, (trend, hints, (fewest, most)) = block.counts[:, None], old.habit
     expected = trend[0] + np.log(np.clip(counts, fewest, most)) * trend[1]
-    if len(hints) and block.size:
+    if len(hints):
         # Columns that were themselves folded in have no hints.
         each = hints.take(known, axis=0, mode="clip") * (known < len(hints))[:, None]
         sums = np.vstack([np.zeros(used), each[block.columns].cumsum(axis=0, dtype=float)])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .errors import InputError
 from .kernels import assembly
@@ -68,6 +69,8 @@ def as_column(values: Any) -> Any:
     mixed = not hasattr(values, "dtype") or values.dtype == object
     try:
         array = pa.array(values, from_pandas=True)
+        if isinstance(array.type, pa.BaseExtensionType):  # UUIDs and periods, whose text is the id.
+            raise TypeError
         if not (
             mixed and pa.types.is_floating(array.type) and any(isinstance(x, int) and abs(x) > 2**53 for x in values)
         ):
@@ -86,8 +89,6 @@ def to_numpy(array: Any) -> np.ndarray:
 
 def code_text(column: Any) -> Coded:
     """An Arrow column as trimmed strings. Nulls become empty."""
-    import pyarrow.compute as pc
-
     if pa.types.is_dictionary(column.type) and (column.null_count or column.dictionary.null_count):
         column = column.dictionary_decode()
     if column.null_count:
@@ -98,8 +99,6 @@ def code_text(column: Any) -> Coded:
 
 
 def matches(text: Any, pattern: str) -> np.ndarray:
-    import pyarrow.compute as pc
-
     return to_numpy(pc.match_substring_regex(text, pattern))
 
 
@@ -112,14 +111,14 @@ def code_ids(values: Any) -> Coded:
     if pa.types.is_dictionary(column.type) and not pa.types.is_string(column.type.value_type):
         return code_ids(column.dictionary_decode())
     coded = code_text(column)
+    if pa.types.is_timestamp(column.type):  # As a text file would spell them.
+        coded = Coded(coded.codes, pc.replace_substring_regex(coded.distinct, r"( 00:00:00)?(\.0+)?$", ""))
     coded.refuse(matches(coded.distinct, "^$"), "the id is empty")
     return Coded(coded.codes, canonical(coded.distinct))
 
 
 def canonical(text: Any) -> Ids:
     """Strings as whole numbers if all are, and otherwise as text in which "196.0" reads "196"."""
-    import pyarrow.compute as pc
-
     whole = matches(text, WHOLE)
     if not whole.all():
         text = pc.replace_substring_regex(text, r"^(0|-?[1-9][0-9]*)\.0+$", r"\1")
@@ -152,8 +151,6 @@ def union(sets: list[Ids]) -> Ids:
 def positions(ids: Ids, table: Ids) -> np.ndarray:
     """Where each id stands in a sorted table that holds them all."""
     if isinstance(table, pa.Array):
-        import pyarrow.compute as pc
-
         return to_numpy(pc.index_in(as_text(ids), table)).astype(np.uint32)
     if len(table) and (span := int(table[-1]) - int(table[0])) < 64 * len(ids):
         direct = np.empty(span + 1, np.uint32)

@@ -40,6 +40,8 @@ class Gaussian:
 
     def start(self, data: Observations) -> tuple[Link, float]:
         """A first link, on a scale where the values have mean 0 and deviation 1; and the typical score."""
+        if data.labels.levels.dtype == object:
+            raise InputError("Text levels are not numbers, so they need the probit or logit likelihood.")
         centre, unit = data.tally.mean, data.tally.deviation or 1.0
         places = (data.labels.numbers - centre) / unit
         return Link(links.GAUSSIAN, places, places, centre, unit, unit / (self.sigma or unit)), 0.0
@@ -159,7 +161,7 @@ def choose(likelihood: Any, data: Observations, prefers_levels: bool = True) -> 
         return likelihood
     if likelihood is None:
         few = data.labels.declared or 2 <= len(data.labels.levels) <= MOST_LEVELS_BY_DEFAULT
-        return Probit() if few and prefers_levels else Gaussian()
+        return Probit() if few and (prefers_levels or data.labels.levels.dtype == object) else Gaussian()
     if str(likelihood).lower() not in BY_NAME:
         raise InputError(f"The likelihood must be one of {', '.join(BY_NAME)}, not {likelihood!r}.")
     return BY_NAME[str(likelihood).lower()]()

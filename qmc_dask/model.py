@@ -232,14 +232,17 @@ class Model(Summarised):
     def fold_in(self, data: Any, **options: Any) -> "Model":
         """A model that also knows the new rows and columns in `data`, and shares this one's arrays.
 
-        A new row is fitted to its entries in known columns. A new column needs an entry in a known row.
-        Rows and columns that are known already do not change.
+        A new row is fitted to its entries in known columns, and a new column to its entries in known rows.
+        An id with no such entry stays unknown, and known ones do not change. Weights are on the scale of
+        the training data's. If a text id joins whole numbers, all on that side are given back as text.
         """
         pieces = list(readers.stream(data, self.reading(**options), Runner()))
         if not sum(piece.size for piece in pieces):
             raise InputError("There are no observations to fold in.")
         triples = join(pieces)
-        rows, columns = folding.extend(self.rows, self.columns, self.base, triples, self.observed(triples.values))
+        rows, columns = folding.extend(
+            self.rows, self.columns, self.base, triples, self.observed(triples.values), self.settings["mean_weight"]
+        )
         return replace(self, rows=rows, columns=columns, seen=(*self.seen, Folded(triples)))
 
     def to_dask(self, kind: str = "predict", chunks: Any = "auto") -> Any:

@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
@@ -79,8 +80,6 @@ def write_batches(batches: Iterable[dict[str, Any]], path: storage.Location | No
 
 def guarded(text: Any) -> Any:
     """An apostrophe before any string that a spreadsheet could run as a formula. Our readers take it off."""
-    import pyarrow.compute as pc
-
     return pc.replace_substring_regex(text, f"^({ids.FORMULA})", r"'\1")
 
 

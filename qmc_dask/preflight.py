@@ -5,7 +5,7 @@ import re
 
 from . import __version__, storage
 from .blocks import ClusterRunner
-from .errors import FitError
+from .errors import FitError, StorageError
 
 
 def check_cluster(runner: ClusterRunner, *files: str) -> None:
@@ -41,3 +41,12 @@ def _obstacle(url: str) -> str | None:
     except Exception as error:  # Each file system has errors of its own.
         return type(error).__name__
     return None
+
+
+def check_workers_write(runner: ClusterRunner, url: str) -> None:
+    """A job's driver may run on any worker, and one that cannot write has no way to say so."""
+    for address, answer in runner.client.run(
+        storage.check_writable, url, "checkpoint", True, on_error="return"
+    ).items():
+        if isinstance(answer, StorageError):
+            raise FitError(f"On the worker {address}: {answer}")

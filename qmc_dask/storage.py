@@ -5,12 +5,14 @@ written last and point to it. So a reader sees all of the old generation or all 
 object stores too.
 """
 
+import glob
 import hashlib
 import json
 import math
 import os
 import platform
 import re
+import time
 import uuid
 import zlib
 from contextlib import suppress
@@ -22,6 +24,7 @@ import numpy as np
 from .errors import StorageError
 
 VERSION = 1
+ABANDONED = 7 * 86400  # Seconds after which another machine's draft may be removed.
 Location: TypeAlias = str | os.PathLike[str]
 _GENERATION = re.compile(r"g[0-9a-f]{16}")
 _OURS = re.compile(rf"{_GENERATION.pattern}|zarr\.(json|[0-9a-f]{{32}}\.partial)")
@@ -210,52 +213,81 @@ def check_writable(path: Location, kind: str, force: bool) -> None:
 
 
 class Draft:
-    """A generation being written. Unless it is published, nothing of it is left."""
+    """A generation being written. Unless it is published, nothing of it is left.
+
+    Writers never touch each other's drafts, so of two at one path, one wins whole.
+    """
 
     def __init__(self, path: Location, kind: str, force: bool = False) -> None:
         self.url, self.kind, self.force = locate(path), kind, force
         check_target(self.url, kind, force)
-        # A new local folder is built under another name, so that nothing appears until it is whole.
-        self.root = self.url if "://" in self.url or os.path.exists(self.url) else f"{self.url}.partial"
-        check_target(self.root, kind, force=True)
         self.generation = f"g{uuid.uuid4().hex[:16]}"
+        # A new local folder is built under another name, so that nothing appears until it is whole.
+        self.root = (
+            self.url if "://" in self.url or os.path.exists(self.url) else f"{self.url}.{self.generation}.partial"
+        )
         self.folder = f"{self.root}/{self.generation}"
         self.entries: dict[str, Entry] = {}
         self.published = False
 
     def __enter__(self) -> Self:
-        current = Stored.open(self.root).generation if "zarr.json" in names_in(self.root) else None
-        self._sweep(keep=current)
-        write_json(f"{self.folder}/zarr.json", _group({}))
+        _sweep(self.url)
+        write_json(
+            f"{self.folder}/zarr.json", _group({"host": platform.node(), "pid": os.getpid(), "time": time.time()})
+        )
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self.published:
-            with suppress(OSError):
+        with suppress(OSError):
+            if self.root != self.url:
+                remove(self.root)
+            elif not self.published:
                 remove(self.folder)
-                if self.root != self.url:
-                    os.rmdir(self.root)
 
     def write(self, name: str, array: np.ndarray) -> None:
         self.entries[name] = write_array(self.folder, name, array)
 
     def publish(self, meta: dict[str, Any]) -> Stored:
         if "zarr.json" not in names_in(self.folder):
-            raise StorageError(f"Another process began to write {redact(self.url)}, and has taken over.")
+            raise StorageError(f"What was being written to {redact(self.url)} has been removed.")
+        check_target(self.url, self.kind, self.force)
         arrays = {name: entry._asdict() for name, entry in self.entries.items()}
         manifest = {"kind": self.kind, "version": VERSION, "generation": self.generation}
         manifest |= json.loads(json.dumps({"meta": meta, "arrays": arrays}))
+        replaced = _current(self.root)
         self.published = True  # From here an interrupt must not remove what the manifest may point to.
         write_json(f"{self.root}/zarr.json", _group({"qmc_dask": manifest | {"sha256": _digest(manifest)}}))
-        self._sweep(keep=self.generation)
+        if replaced:
+            remove(f"{self.root}/{replaced}")
         if self.root != self.url:
             os.rename(self.root, self.url)
         return Stored(self.url, self.kind, self.generation, meta, self.entries)
 
-    def _sweep(self, keep: str | None) -> None:
-        for name in names_in(self.root):
-            if _OURS.fullmatch(name) and name not in (keep, "zarr.json"):
-                remove(f"{self.root}/{name}")
+
+def _current(url: str) -> str | None:
+    return Stored.open(url).generation if "zarr.json" in names_in(url) else None
+
+
+def _sweep(url: str) -> None:
+    """Remove what dead writers have left. The dead publish nothing, so the manifest is read after the test."""
+    for name in [name for name in names_in(url) if _GENERATION.fullmatch(name) and _is_abandoned(f"{url}/{name}")]:
+        if name != _current(url):
+            remove(f"{url}/{name}")
+    for root in [] if "://" in url else glob.glob(f"{glob.escape(url)}.g{'[0-9a-f]' * 16}.partial"):
+        if _is_abandoned(f"{root}/{root.split('.')[-2]}"):
+            remove(root)
+
+
+def _is_abandoned(folder: str) -> bool:
+    """Of a writer on another machine, only the age of its draft is known."""
+    import psutil
+
+    try:
+        owner = read_json(f"{folder}/zarr.json")["attributes"]
+        here = owner["host"] == platform.node()
+        return not psutil.pid_exists(owner["pid"]) if here else bool(time.time() - owner["time"] > ABANDONED)
+    except (OSError, ValueError, KeyError):
+        return False
 
 
 def _group(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from conftest import dense
 from scipy import special
 
 import qmc_dask
@@ -98,3 +99,21 @@ def test_nearly_exact_data(solver, noise):
     generated = synthetic.low_rank(300, 200, 4, oversampling=5, noise=noise)
     model = fit(generated.data, solver=solver)
     assert generated.truth.error(model.row_factors, model.column_factors) < 0.005
+
+
+@pytest.mark.parametrize("solver", [Variational(), Gibbs(draws=60)], ids=repr)
+@pytest.mark.parametrize(("noise", "seed"), [(0.0, 0), (0.0, 3), (0.1, 3)])
+def test_a_few_rows_far_larger_than_the_rest(solver, noise, seed):
+    rng = np.random.default_rng(seed)
+    matrix = np.outer(rng.lognormal(size=150), rng.lognormal(size=100))
+    observed = np.where(rng.random(matrix.shape) < 0.3, matrix + noise * rng.normal(size=matrix.shape), np.nan)
+    assert np.linalg.norm(dense(fit(observed, solver=solver)) - matrix) < 0.02 * np.linalg.norm(matrix)
+
+
+@pytest.mark.parametrize("solver", [Variational(), Gibbs(draws=60)], ids=repr)
+def test_a_tiny_given_sigma(solver):
+    real, levels = synthetic.low_rank(150, 100, 3, p=0.3, noise=0.01), qmc_dask.Probit([-0.4, -0.15, 0.15, 0.4], 1e-4)
+    cases = [(real, qmc_dask.Gaussian(0.01), 0.005), (synthetic.quantized(150, 100, likelihood=levels), levels, 0.2)]
+    for (data, truth), likelihood, most in cases:
+        model = fit(data, solver=solver, likelihood=likelihood)
+        assert truth.error(model.row_factors, model.column_factors) < most

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -184,3 +185,27 @@ def test_a_model_is_immutable_and_shows_itself(plain, parts):
     assert "variational" in plain._repr_html_()
     assert "n_rows=260" in repr(parts[0])
     assert "&lt;b&gt;" in qmc_dask.ingest(([1, 2], [1, 1], ["<b>", "x"]), levels=["<b>", "x"])._repr_html_()
+
+
+def test_fold_in_adds_only_ids_with_evidence_and_ignores_the_rest_of_the_batch(plain):
+    alone = plain.fold_in((["a", "a", "b"], [0, 1, "unknown"], [5, 1, 5], [1, 1, 1]))
+    crowded = plain.fold_in((["a", "a", "c"], [0, 1, 2], [5, 1, 5], [1, 1, 100]))
+    np.testing.assert_array_equal(alone.predict("a", np.arange(9)), crowded.predict("a", np.arange(9)))
+    assert alone.shape == (261, 120)
+
+
+def test_what_was_held_out_for_validation_still_counts_as_seen(parts):
+    top = fit(parts[0], rank=2, solver="variational", validation=0.2).recommend(n=120)
+    assert top.merge(parts[0].to_frame(), on=["row", "column"]).empty
+
+
+def test_dates_and_uuids_are_ids_as_they_are_written():
+    days, codes = (
+        pd.to_datetime(["2020-01-01", "2020-01-02 10:30"], format="ISO8601"),
+        [uuid.UUID(int=k) for k in (1, 2)],
+    )
+    data = qmc_dask.ingest((days, codes, [1, 2]))
+    assert (data.row_ids.tolist(), data.column_ids.tolist()) == (
+        ["2020-01-01", "2020-01-02 10:30:00"],
+        list(map(str, codes)),
+    )

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -90,13 +91,20 @@ def test_a_mistyped_path_creates_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_later_of_two_writers_wins_whole(tmp_path):
-    with storage.Draft(tmp_path / "x", "model") as first, storage.Draft(tmp_path / "x", "model") as second:
-        second.write("a", np.arange(3))
-        with pytest.raises(StorageError, match="taken over"):
+def test_of_two_writers_one_wins_whole(tmp_path):
+    for force, winner in [(False, 1), (True, 2)]:
+        with (
+            storage.Draft(tmp_path / "x", "model", force) as first,
+            storage.Draft(tmp_path / "x", "model", force) as second,
+        ):
+            first.write("a", np.array([1]))
+            second.write("a", np.array([2]))
+            storage.check_writable(tmp_path / "x", "model", force)
             first.publish({})
-        second.publish({})
-    assert storage.Stored.open(tmp_path / "x").read("a").tolist() == [0, 1, 2]
+            with nullcontext() if force else pytest.raises(StorageError, match="exists"):
+                second.publish({})
+        assert storage.Stored.open(tmp_path / "x").read("a") == winner
+        assert (len(list(tmp_path.iterdir())), len(list((tmp_path / "x").iterdir()))) == (1, 2)
 
 
 @pytest.mark.parametrize("memory_limit", [None, "450kB"])

@@ -1,5 +1,6 @@
 """Fits that run on a cluster and outlive the process that submitted them."""
 
+import hashlib
 import json
 import socket
 import time
@@ -46,20 +47,28 @@ def submit(
     from .. import readers
     from ..blocks import ClusterRunner, choose_runner
     from ..clusters import connect
-    from ..preflight import check_cluster
+    from ..preflight import check_cluster, check_workers_write
+    from ..readers import files
     from . import settings
     from .driver import drive
 
     sources = [settings.place(source, "data") for source in (data if isinstance(data, list) else [data])]
-    wanted = {
+    wanted: dict[str, Any] = {
         "data": sources,
         "model": settings.place(model, "model"),
         "options": json.loads(json.dumps(settings.encode(options))),
     }
     folder = Folder(settings.place(job, "job folder"))
     stores = [storage.Stored.open(url, "store").folder for url in sources if readers.is_stored(url)]
-    readers.size_on_disk(sources)  # Names a file that does not exist.
-    if _is_resumed(folder, wanted) and (current := status(job))["state"] == "done":
+    wanted["files"] = [
+        file.system.ukey(file.path) for url in sources if not readers.is_stored(url) for file in files.expand(url)
+    ]
+    wanted["files"] = hashlib.sha256(" ".join(wanted["files"]).encode()).hexdigest()
+    if (
+        _is_resumed(folder, wanted)
+        and (current := status(job))["state"] == "done"
+        and storage.names_in(wanted["model"])
+    ):
         return current
     with ExitStack() as stack:
         runner = choose_runner(client=stack.enter_context(connect(scheduler)) if scheduler else client)
@@ -68,10 +77,13 @@ def submit(
         check_cluster(runner, *(f"{store}/zarr.json" for store in stores))
         if folder.read("job.json") is None:
             storage.check_target(model, "model", force)
-            folder.write("job.json", wanted | {"version": VERSION, "id": uuid.uuid4().hex, "slots": runner.slots()})
+            folder.create("job.json", wanted | {"version": VERSION, "id": uuid.uuid4().hex, "slots": runner.slots()})
+            _is_resumed(folder, wanted)  # Another submitter may have been first.
         check_cluster(runner, f"{folder.url}/job.json")
+        check_workers_write(runner, f"{folder.url}/probe")
         earlier = folder.read("submission.json")
-        if earlier and status(job)["state"] in ACTIVE and runner.client.run_on_scheduler(_is_known, earlier["key"]):
+        going = earlier and status(job)["state"] in ACTIVE and not folder.is_cancelled(earlier["key"])
+        if going and runner.client.run_on_scheduler(_is_known, earlier["key"]):
             return status(job)
         key, address = f"job-{uuid.uuid4().hex}", runner.client.scheduler.address
         folder.write(

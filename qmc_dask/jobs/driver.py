@@ -45,6 +45,7 @@ class Attempt:
             "key": key,
         }
         self.report |= {"host": platform.node(), "pid": os.getpid()}
+        self.stopping = False
         self.lines: list[str] = []
         self.written, self.checked, self.finished = 0, 0.0, threading.Event()
 
@@ -108,7 +109,9 @@ class Attempt:
             return Observations.open(ingested)
         self._pulse("ingesting")
         for attempt in self.folder.attempts()[1:]:
-            storage.remove(f"{self.folder.url}/{attempt}/data.zarr.partial")
+            for name in storage.names_in(f"{self.folder.url}/{attempt}"):
+                if name.startswith("data.zarr"):  # Unfinished, or it would have been used.
+                    storage.remove(f"{self.folder.url}/{attempt}/{name}")
         runner.pulse = lambda: self._pulse("ingesting")
         data = ingest(sources, self._own("data.zarr"), client=runner, progress=False, **reading)
         runner.pulse = None
@@ -130,7 +133,8 @@ class Attempt:
         return f"{self.folder.url}/{self.name}/{name}"
 
     def _must_stop(self) -> bool:
-        return self.folder.is_cancelled(self.key) or self.folder.attempts()[0] != self.name
+        self.stopping = self.stopping or self.folder.is_cancelled(self.key) or self.folder.attempts()[0] != self.name
+        return self.stopping
 
     def _iterated(self, record: dict[str, Any]) -> bool:
         self.report |= {"stage": "fitting", "iteration": record["iteration"], "loss": record["loss"]}

@@ -8,6 +8,7 @@ attempts/0001/status.json   state and progress, rewritten as a heartbeat
 attempts/0001/log.txt, checkpoint.zarr, data.zarr
 """
 
+import itertools
 import json
 import platform
 import time
@@ -52,20 +53,24 @@ class Folder(NamedTuple):
         numbers = [name for name in storage.names_in(f"{self.url}/attempts") if name.isdecimal()]
         return [f"attempts/{name}" for name in sorted(numbers, key=int, reverse=True)]
 
+    def create(self, name: str, content: Any) -> bool:
+        """Write a file unless it exists, and tell whether we were first."""
+        system, path = storage.filesystem(f"{self.url}/{name}")
+        if "://" not in self.url:
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        try:
+            with system.open(path, "xb") as file:
+                file.write(json.dumps(content, indent=1).encode())
+        except FileExistsError:
+            return False
+        return True
+
     def claim(self) -> str:
         """A new attempt's folder, which no other driver can have."""
-        number = len(self.attempts())
-        while True:
-            number += 1
-            system, path = storage.filesystem(f"{self.url}/attempts/{number:04}")
-            if "://" not in self.url:
-                system.makedirs(path, exist_ok=True)
-            try:
-                with system.open(f"{path}/claim.json", "xb") as file:
-                    file.write(json.dumps({"host": platform.node(), "time": time.time()}).encode())
-                return f"attempts/{number:04}"
-            except FileExistsError:
-                continue
+        names = (f"attempts/{number:04}" for number in itertools.count(len(self.attempts()) + 1))
+        return next(
+            name for name in names if self.create(f"{name}/claim.json", {"host": platform.node(), "time": time.time()})
+        )
 
     def newest(self, name: str) -> str | None:
         """The newest published store or checkpoint of this name, from any attempt."""
@@ -79,7 +84,7 @@ class Folder(NamedTuple):
         submission = self.read("submission.json") or {"key": "", "time": 0.0}
         reports = (self.read(f"{attempt}/status.json") for attempt in self.attempts())
         report: dict[str, Any] = next(filter(None, reports), {"state": "queued", "key": None})
-        if report["key"] != submission["key"] and report["state"] != "done":
+        if report["key"] != submission["key"]:
             report = {"state": "queued", "updated": submission["time"]}
         if report["state"] == "running" and time.time() - report["updated"] > LEASE:
             report["state"] = "lost"

@@ -124,8 +124,8 @@ def _draw(
             assign(matrix[d], 1.0, prior.precision[d])
         gram(matrix, others, picks, work[CURVATURE])
         for d in range(len(root)):
-            if prior.precision[d, d] == 0:
-                matrix[d, d] = 1e20  # The pinned lane stays where it is.
+            # The pinned lane stays where it is. The others get enough to outweigh the rounding of float32.
+            matrix[d, d] = matrix[d, d] * (1 + 1e-5) if prior.precision[d, d] else 1e32
         whiten(root, matrix, prior.floor)
         fill_normal(stream(key, 2), noise)
         transform(whitened, root, gradient)

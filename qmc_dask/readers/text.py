@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .. import ids
 from ..errors import MAX_LINE_BYTES, InputError
@@ -242,8 +243,6 @@ def _fields(span: Span, data: bytes, form: Format, used: list[int]) -> tuple[dic
 
 def _as_ids(column: Any, options: Options) -> Any:
     """Ids without the apostrophe that our CSV output puts before a would-be formula."""
-    import pyarrow.compute as pc
-
     column = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
     if not options.as_is and (rounded := ids.matches(column.dictionary, r"^[1-9][.,][0-9]{1,5}E\+[1-9][0-9]$")).any():
         reason = "a spreadsheet has rounded the id {}, which merges ids; save that column as text, or give --as-is"

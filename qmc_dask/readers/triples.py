@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .. import ids
 from ..errors import MAX_LEVELS, InputError
@@ -151,8 +152,6 @@ def _code_numbers(column: np.ndarray) -> Coded:
 
 def _parse(text: Coded, options: Options) -> np.ndarray:
     """The distinct strings as numbers. Arrow takes the plain ones, which may be millions."""
-    import pyarrow.compute as pc
-
     cells, named = text.distinct, options.declared.dtype == object
     cells = cells if named else _with_points(text, options.decimal)
     is_plain = pc.match_substring_regex(cells, "^$." if named else _NUMBER)
@@ -177,8 +176,6 @@ def _parse(text: Coded, options: Options) -> np.ndarray:
 
 def _with_points(text: Coded, decimal: str | None) -> Any:
     """The distinct strings with a point for decimals and no mark for thousands."""
-    import pyarrow.compute as pc
-
     cells, (mark, group) = text.distinct, ",." if decimal == "," else ".,"
     if (marked := ids.matches(cells, f"[{group}]")).any():
         grouped = ids.matches(cells, rf"^[+-]?[1-9][0-9]{{0,2}}([{group}][0-9]{{3}})+([{mark}][0-9]*)?$")

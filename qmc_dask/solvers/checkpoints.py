@@ -51,7 +51,7 @@ class Checkpoint:
 
     def restore(self, solver: Solver, problem: Problem, settings: dict[str, Any]) -> tuple[Problem, Progress | None]:
         """What was saved, on the split into tasks that it was saved with."""
-        storage.check_target(self.path, "checkpoint", force=True)
+        storage.check_writable(self.path, "checkpoint", force=True)
         self.due = time.monotonic() + self.every
         url = storage.locate(self.source or self.path)
         if "zarr.json" not in storage.names_in(url):

@@ -7,6 +7,7 @@ Draws drift in rotation and scale, so each is put into a common basis before it 
 holds the mean and variance of every factor, like a variational one.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -94,10 +95,15 @@ class Gibbs(Solver):
         per_row, per_column, per_entry = Variational().footprint(data, rank)
         return 2 * per_row, per_column, per_entry
 
+    def check(self, problem: Problem) -> None:
+        Variational().check(problem)
+
     def start(self, problem: Problem) -> State:
         warm = Variational(self.scales, self.implicit)
         state = warm.start(problem)
-        for iteration in range(1, WARM_UP + 1):
+        for iteration in itertools.count(1):
+            if iteration > WARM_UP and state.link.sharpness >= state.target:
+                break
             problem.pulse("warming up")
             state, _ = warm.step(problem, state, iteration)
         rows, columns = (

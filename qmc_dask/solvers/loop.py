@@ -4,6 +4,7 @@ import math
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -119,9 +120,15 @@ class Loop:
             )
         return Outcome(factors, history, bool(converged), reason)
 
-    def _save(self) -> None:
+    def _save(self) -> bool:
         assert self.checkpoint
-        self.checkpoint.save(self.problem, self.progress, self.settings())
+        try:
+            self.checkpoint.save(self.problem, self.progress, self.settings())
+        except OSError as error:  # A full disk is no reason to throw the fit away.
+            warnings.warn(f"The checkpoint could not be saved: {storage.redact(str(error))}", stacklevel=1)
+            self.checkpoint.due = time.monotonic() + self.checkpoint.every
+            return False
+        return True
 
     @contextmanager
     def _saving_if_interrupted(self) -> Iterator[None]:
@@ -133,8 +140,7 @@ class Loop:
         try:
             yield
         except (KeyboardInterrupt, SystemExit):
-            if self.checkpoint:
-                self._save()
+            if self.checkpoint and self._save():
                 say(f"Saved a checkpoint after iteration {len(self.progress.history)}. Run again to resume.", self.show)
             raise
         finally:

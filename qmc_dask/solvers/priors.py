@@ -14,7 +14,7 @@ from ..kernels.variational import Posterior
 from ..kernels.vectors import Array, aligned, pad
 
 ROWS, COLUMNS = -1, -2  # Each side's pinned lane.
-FLOOR = 1e-7  # Added to prior variances, as a share of their sum, so that a dimension with no support stays invertible.
+FLOOR = 1e-7  # Added to eigenvalues, as a share of the largest, so that an unused dimension stays invertible.
 BIAS_BASE = 0.02  # The scale of the hyperprior on the variance of the biases.
 OCTAVES = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128])  # Features from one of these to the next share a prior variance.
 SHAPES = np.geomspace(2.0, 1e4, 600)  # Those that the scales' prior may take, from loosest to tightest.
@@ -73,7 +73,7 @@ class Prior(NamedTuple):
         weights, diagonal = np.zeros((1, rank + 2), np.float32), np.full(rank + 2, variance)
         weights[0, rank:], diagonal[rank:] = bias, bias_variance
         weights[0, pinned], diagonal[pinned] = 1, 0
-        return cls(weights, np.append(np.ones(rank), [np.inf, np.inf])[None], np.diag(diagonal))
+        return cls(weights, np.append(np.full(rank, 10 * variance), [np.inf, np.inf])[None], np.diag(diagonal))
 
     @property
     def free(self) -> Array:
@@ -99,7 +99,7 @@ class Prior(NamedTuple):
         )
 
     def learn(self, moments: Moments, rng: np.random.Generator | None = None, most: float = 0.0) -> "Prior":
-        """An empirical Bayes step; or with `rng`, a draw under hyperpriors whose own scale is drawn too, up to `most`."""
+        """An empirical Bayes step; or with `rng`, a draw under hyperpriors whose scale is at most `most`."""
         n, free = moments.n, self.free
         square = np.ix_(free, free)
         weights, strengths, covariance = self.weights.copy(), self.strengths.copy(), np.zeros_like(self.covariance)
@@ -134,7 +134,7 @@ class Prior(NamedTuple):
             covariance[square] = _draw_covariance(scatter + np.diag([base] * rank + [min(most, BIAS_BASE)]), n, rng)
         else:
             covariance[square] = scatter / n + np.tensordot(sizes[:, 0], doubts, 1)
-        covariance[free, free] += FLOOR * (FLOOR + covariance.trace())
+        covariance[square] = _definite(covariance[square])
         return Prior(weights, strengths, covariance, self._learn_shape(moments, rng))
 
     def _learn_shape(self, moments: Moments, rng: np.random.Generator | None) -> float:
@@ -209,4 +209,4 @@ def canonical(rows: Array, columns: Array) -> tuple[Array, Array]:
 def _definite(matrix: Array) -> Array:
     """A matrix that is semidefinite but for rounding, made safely definite."""
     values = np.linalg.eigvalsh(matrix)
-    return matrix + (1e-6 * abs(values[-1]) + 1e-12 - min(values[0], 0)) * np.eye(len(matrix))
+    return matrix + (FLOOR * abs(values[-1]) + 1e-12 - 2 * min(values[0], 0)) * np.eye(len(matrix))

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..blocks import Blocks
-from ..factors import Factors, Side
-from ..kernels import links
+from ..errors import InputError
+from ..factors import NOTHING, Factors, Side
+from ..kernels import links, products
 from ..kernels.block import Block
 from ..kernels.links import Link, ThresholdTerms
 from ..kernels.random import derive, normals
@@ -30,6 +31,8 @@ LINK_FROM, PRIORS_FROM, SCALES_FROM, HABITS_FROM = 2, 3, 7, 9
 SCALES_UNTIL = 12  # Left to run, the scales would reward whichever rows the factors have overfitted.
 STRETCH = 1.35  # While the factors are growing every step falls short, and longer ones save an iteration in five.
 SHARPEST = 1e5  # Float32 cannot resolve noise much smaller than this share of the values' spread.
+SHARP, SHARP_PASSES = 4, 5  # Past this ratio of signal to noise, rows take more steps and columns their own curvature.
+CRISPEST = 15  # Levels with less noise than this share of the usual are fitted as if they had that much.
 WINDOW = 5  # Iterations over which the loss must have settled.
 
 
@@ -51,6 +54,7 @@ class State(NamedTuple):
     link: Link
     steps: Steps
     age: int  # Iterations so far, counting those that a warm start is worth.
+    target: float  # The sharpness that a given sigma stands for, which is reached by degrees; else zero.
     habits: Habits = Habits()
     row_gauge: float = 1.0  # The rows' scales have yet to be divided by this.
     losses: Array = np.empty(0)  # Of the last few iterations.
@@ -67,6 +71,7 @@ class Orders(NamedTuple):
     learns_scales: bool
     wants_spreads: bool
     stretch: float
+    is_sharp: bool
 
 
 class Shares(NamedTuple):
@@ -74,6 +79,7 @@ class Shares(NamedTuple):
 
     pulls: Pulls
     moments: Moments
+    squares: Array  # For each column, Σ E[u²] over its rows; empty unless the data is sharp.
     terms: ThresholdTerms
     weight: float  # Of the sample behind `terms`.
 
@@ -108,11 +114,26 @@ class Variational(Solver):
         vector = 4 * padded(rank + 2, np.float32)
         return 4 * vector + 140 * self.implicit, 5 * vector, 0.15
 
+    def check(self, problem: Problem) -> None:
+        link, _ = problem.likelihood.start(problem.data)
+        if link.sharpness > SHARPEST:
+            raise InputError(
+                f"sigma is less than 1/{SHARPEST:,.0f} of the values' spread, which is past this solver's precision. "
+                "Leave it out, or use solver='rtrmc'."
+            )
+
     def start(self, problem: Problem) -> State:
         link, offset = problem.likelihood.start(problem.data)
-        rank, variance = problem.rank, 0.1 * math.sqrt(link.variance)
+        # A small given sigma would freeze the random start, so the noise begins as wide as the scores.
+        spread, target = _spread(problem, link), link.sharpness * (problem.likelihood.sigma is not None)
+        link, target = (
+            link._replace(sharpness=min(link.sharpness, 1 / spread)),
+            min(target, CRISPEST / spread if spread > 1 else target),
+        )
+        rank, variance = problem.rank, 0.1 * spread * math.sqrt(link.variance)
         priors = [
-            Prior.initial(rank, *lane, variance, 0.3 * link.variance) for lane in ((ROWS, 0.0), (COLUMNS, offset))
+            Prior.initial(rank, *lane, variance, 0.3 * spread**2 * link.variance)
+            for lane in ((ROWS, 0.0), (COLUMNS, offset))
         ]
         rows, columns = _at_prior(priors[0], problem.height), _at_prior(priors[1], problem.width)
         columns.means[:, :rank] = math.sqrt(variance) * normals(derive(problem.seed, 0), 0, problem.width, rank)
@@ -126,7 +147,9 @@ class Variational(Solver):
             age = HABITS_FROM - 2
         nothing = np.zeros(problem.width, np.float32)
         steps = Steps(aligned(problem.width, rank + 2, np.float32), nothing, nothing + 1)
-        return State(problem.spread(rows), columns, priors[0], priors[1], moments[0], moments[1], link, steps, age)
+        return State(
+            problem.spread(rows), columns, priors[0], priors[1], moments[0], moments[1], link, steps, age, target
+        )
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         state, row_turn = _turned(self._widen(problem, state._replace(age=state.age + 1)))
@@ -142,6 +165,7 @@ class Variational(Solver):
             scaled,
             scaled or learns_noise,
             stretch,
+            _is_sharp(state),
         )
         row_features, samples = habits.row_features(problem, state.habits), problem.derived(leave_one_out.samples)
         rows, shares = problem.blocks.map_sum(_improve_rows, state.rows, row_features, samples, orders)
@@ -160,9 +184,13 @@ class Variational(Solver):
         if state.age >= LINK_FROM and not isinstance(problem.likelihood, Gaussian):
             link = problem.likelihood.refit(link, shares.terms)
         elif state.age >= LINK_FROM and learns_noise:
-            link = link._replace(sharpness=min(link.sharpness * math.sqrt(problem.size / max(misfit, 1e-9)), SHARPEST))
+            link = _sharpened(link, link.sharpness * math.sqrt(problem.size / max(misfit, 1e-9)))
+        if state.age >= PRIORS_FROM and link.sharpness < state.target:
+            link = _sharpened(link, state.target)
         losses = np.append(state.losses, loss)[-WINDOW - 1 :]
-        settled = state.age > HABITS_FROM + WINDOW and _has_settled(losses, problem.tol)
+        settled = (
+            state.age > HABITS_FROM + WINDOW and link.sharpness >= state.target and _has_settled(losses, problem.tol)
+        )
         weighted = shares.moments.weighted, moments.weighted
         state = State(
             rows,
@@ -172,6 +200,7 @@ class Variational(Solver):
             link,
             steps,
             state.age,
+            state.target,
             state.habits,
             shares.moments.typical_scale,
             losses,
@@ -200,6 +229,26 @@ class Variational(Solver):
             state = state._replace(habits=habits.find(problem))
             priors = priors[0].widened(state.habits.size), priors[1].widened(state.habits.size)
         return state._replace(row_prior=priors[0], column_prior=priors[1])
+
+
+def _spread(problem: Problem, link: Link) -> float:
+    """How many times further apart the thresholds are than those of noisy data would be."""
+    if isinstance(problem.likelihood, Gaussian) or len(link.thresholds) < 2:
+        return 1.0
+    return max(
+        1.0, float(np.ptp(link.thresholds) / np.ptp(type(problem.likelihood)().start(problem.data)[0].thresholds)) / 1.5
+    )
+
+
+def _sharpened(link: Link, wanted: float) -> Link:
+    """The noise shrinks slowly while the factors take shape, or spare dimensions would settle on the largest rows."""
+    pace = 1.1 if 1.5 < link.sharpness < 100 else 1.3
+    return link._replace(sharpness=min(wanted, pace * link.sharpness, SHARPEST))
+
+
+def _is_sharp(state: State) -> bool:
+    signal = np.vdot(state.row_moments[:-2, :-2], state.column_moments[:-2, :-2]) / state.row_moments[ROWS, ROWS] ** 2
+    return bool(state.age > 1 and (1 + signal) * state.link.sharpness**2 > SHARP * state.link.variance)
 
 
 def _has_settled(losses: Array, tol: float) -> bool:
@@ -256,10 +305,25 @@ def _improve_rows(
         pad(prior.precision, np.float32),
         prior.shape if orders.learns_scales else math.inf,
     )
-    sweep(block, orders.link, own, row_prior, pack(columns), scales, pulls, stretch=orders.stretch)
+    sweep(
+        block,
+        orders.link,
+        own,
+        row_prior,
+        pack(columns),
+        scales,
+        pulls,
+        SHARP_PASSES if orders.is_sharp else 1,
+        orders.stretch,
+    )
+    squares = NOTHING
+    if orders.is_sharp:
+        squares = products.multiply_transposed(
+            block, np.ones(block.size, np.float32), own.means**2 + own.variances, len(columns.means)
+        )
     moments = Moments.of(own, block.counts, features, row_prior.means, prior)
     return own, Shares(
-        pulls, moments, leave_one_out.terms(sample, orders.link, own, columns), float(sample.weights.sum())
+        pulls, moments, squares, leave_one_out.terms(sample, orders.link, own, columns), float(sample.weights.sum())
     )
 
 
@@ -279,6 +343,12 @@ def _improve_columns(
     basis[free] = root @ vectors
 
     weight, gradient = shares.pulls.sums[:, used + COLUMNS], turn(expected - means, precision) + shares.pulls.sums
+    stiff = np.full(means.shape[1], np.inf, np.float32)
+    stiff[free] = precision.diagonal()[free]
+    diagonal, easing = np.outer(weight, pad(moment.diagonal()[None], np.float32)) + stiff, np.float32(1)
+    if len(shares.squares):
+        own = shares.squares * (weight / np.maximum(problem.column_counts, 1).astype(np.float32))[:, None] + stiff
+        diagonal, easing = own, np.sqrt(np.divide(diagonal, own, out=np.ones_like(own), where=own < np.inf))
     give = 1 / (1 + np.outer(weight, stiffness))
     # The fewer observations per dimension, the further a column's own curvature strays from the shared one.
     leverage = give @ stiffness * weight / np.maximum(problem.column_counts, 1).astype(np.float32)
@@ -286,23 +356,21 @@ def _improve_columns(
     overshoot = -np.einsum("jd,jd->j", gradient, state.steps.last) / np.maximum(state.steps.gains, 1e-12)
     damping = np.clip(state.steps.damping * np.clip(0.7 + overshoot, 0.7, 4), 1, 1e4)
     give *= (stretch / (damping * (1 + leverage)))[:, None]
-    whitened = gradient[:, :used] @ basis.astype(np.float32) * give
+    whitened = (gradient * easing)[:, :used] @ basis.astype(np.float32) * give
     if state.link.kind == links.LOGIT:
         whitened /= np.maximum(1, np.sqrt(whitened**2 @ stiffness) / LOGIT_STEP)[:, None]
-    steps = turn(whitened, basis.T)
-
-    stiff = np.full(means.shape[1], np.inf, np.float32)
-    stiff[free] = precision.diagonal()[free]
-    variances = 1 / (np.outer(weight, pad(moment.diagonal()[None], np.float32)) + stiff)
-    return Posterior(means + steps, variances, scales), Steps(steps, np.einsum("jd,jd->j", gradient, steps), damping)
+    steps = turn(whitened, basis.T) * easing
+    return Posterior(means + steps, 1 / diagonal, scales), Steps(steps, np.einsum("jd,jd->j", gradient, steps), damping)
 
 
 def _rescale_columns(problem: Problem, columns: Posterior, shape: float, shares: Shares) -> tuple[Posterior, float]:
     """New scales if they are learned, and the expected sum of squared residuals in units of the noise."""
     if not len(shares.pulls.spreads):
         return columns, 0.0
-    used, moment = problem.rank + 2, shares.moments.weighted.diagonal() / problem.size
-    blur = columns.variances[:, :used] @ moment.astype(np.float32) * shares.pulls.sums[:, used + COLUMNS]
+    used, moments = problem.rank + 2, (shares.moments.weighted.diagonal() / problem.size).astype(np.float32)
+    if len(shares.squares):
+        moments = shares.squares[:, :used] / np.maximum(problem.column_counts, 1)[:, None]
+    blur = (columns.variances[:, :used] * moments).sum(axis=1) * shares.pulls.sums[:, used + COLUMNS]
     misfits = np.maximum(problem.column_weights + shares.pulls.spreads + blur, 0)
     if shape < math.inf:
         squares = (2 * shape + problem.column_weights) / (2 * shape + misfits / columns.scales**2)
