@@ -8,6 +8,7 @@ import numpy as np
 from . import ids
 from .factors import Side
 from .ids import Ids, Index
+from .kernels import dense
 from .kernels.vectors import Array, aligned
 
 
@@ -44,6 +45,11 @@ class Axis:
     def whole(self) -> Side:
         """All the segments as one."""
         return self.side if self.parent is None else self.pick(np.arange(len(self)))
+
+    @cached_property
+    def panels(self) -> Array:
+        """The factors as the search for each row's best columns reads them."""
+        return dense.panels(self.whole.means[:-1], len(self.whole.precision))
 
     def find(self, wanted: Ids) -> Array:
         found = self.index.find(wanted)

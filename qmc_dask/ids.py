@@ -155,7 +155,7 @@ def positions(ids: Ids, table: Ids) -> np.ndarray:
     if len(table) and (span := int(table[-1]) - int(table[0])) < 64 * len(ids):
         direct = np.empty(span + 1, np.uint32)
         direct[table - table[0]] = np.arange(len(table))
-        return direct[np.asarray(ids) - int(table[0])]
+        return assembly.take(direct, ids - table[0])
     return np.searchsorted(table, ids).astype(np.uint32)
 
 

@@ -1,4 +1,4 @@
-"""Each row's best columns, a tile at a time, leaving out what the row has seen."""
+"""Each row's best columns, leaving out what the row has seen."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -12,8 +12,6 @@ from .kernels.block import Block, group, join
 from .kernels.vectors import Array, aligned
 from .observations import Observations, load_chunk
 from .readers import Triples
-
-TILE_HEIGHT, TILE_WIDTH = 128, 512  # A tile of float32 stays within the second-level cache.
 
 
 class Seen:
@@ -65,30 +63,24 @@ class Folded:
         dense.hide(hidden, index.find(row_ids), starts, codes, columns.find(self.sides[1].distinct))
 
 
-def best_columns(left: Array, right: Array, n: int, hidden: Array) -> tuple[Array, Array]:
-    """The n highest entries in each row of left @ rightᵀ, and their columns, which are −1 where too few are left.
+def best_columns(left: Array, panels: Array, n: int, hidden: Array) -> tuple[Array, Array]:
+    """The n highest scores of each row against `dense.panels`, and their columns, which are −1 past the last.
 
     `hidden` has a bit for each entry, set for those that are ruled out.
     """
     scores, columns = np.full((len(left), n), -np.inf, left.dtype), np.full((len(left), n), -1)
-    width = TILE_WIDTH * max(1, TILE_HEIGHT // max(len(left), 1))
-    buffer = aligned(1, min(TILE_HEIGHT, len(left)) * min(width, len(right)) + 16, left.dtype)[0]
-    for i in range(0, len(left) * (n > 0), TILE_HEIGHT):
-        rows = slice(i, i + TILE_HEIGHT)
-        u, bits, best, chosen = left[rows], hidden[rows], scores[rows], columns[rows]
-        for j in range(0, len(right), width):
-            v = right[j : j + width]
-            tile = np.dot(u, v.T, out=buffer[: len(u) * len(v)].reshape(len(u), len(v)))
-            dense.keep_best(tile, j, len(v), bits, best, chosen)
+    dense.keep_best(left, panels, hidden, scores, columns, np.empty((4, panels.shape[2]), left.dtype))
     dense.sort_heaps(scores, columns)
     return scores, columns
 
 
-def hidden_entries(row_ids: ids.Ids, columns: Axis, seen: Sequence[Seen | Folded], barred: Array | None) -> Array:
+def hidden_entries(
+    row_ids: ids.Ids, columns: Axis, seen: Sequence[Seen | Folded], barred: Array | None = None
+) -> Array:
     """The bits for `best_columns`. `barred` marks the columns that no row may be given."""
-    hidden = np.zeros((len(row_ids), len(columns) // 8 + 1), np.uint8)
-    if barred is not None:
-        hidden[:, : -(-len(barred) // 8)] = np.packbits(barred, bitorder="little")
+    common = np.ones(len(columns) // 16 * 16 + 16, bool)  # The padding of the last panel is ruled out too.
+    common[: len(columns)] = False if barred is None else barred
+    hidden = np.tile(np.packbits(common, bitorder="little"), (len(row_ids), 1))
     for source in seen:
         source.hide(hidden, row_ids, columns)
     return hidden

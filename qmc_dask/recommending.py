@@ -8,9 +8,10 @@ import numpy as np
 
 from . import ids, readers
 from .axes import Axis
-from .blocks import Runner, serial_blas
+from .blocks import Runner
 from .errors import InputError
 from .ingestion import as_observations
+from .kernels import dense
 from .kernels.vectors import Array, pad
 from .ranking import Folded, Seen, best_columns, gains, hidden_entries
 from .readers.triples import code_values, join
@@ -58,12 +59,13 @@ def similar(model: "Model", wanted: Any, n: int, side: str) -> dict[str, Array]:
         raise InputError(f"{names[positions < 0][0]} is not among the model's {side}.")
     means = axis.whole.means[:-1, : model.rank]
     units = pad(means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-30), np.float32)
+    panels = dense.panels(units, model.rank)
 
     def batch(some: slice) -> dict[str, Array]:
         own = positions[some]
-        hidden = np.zeros((len(own), len(axis) // 8 + 1), np.uint8)
-        hidden[np.arange(len(own)), own >> 3] = 1 << (own & 7)
-        cosines, found = best_columns(units[own], units, n, hidden)
+        hidden = hidden_entries(own, axis, ())
+        hidden[np.arange(len(own)), own >> 3] |= (1 << (own & 7)).astype(np.uint8)
+        cosines, found = best_columns(units[own], panels, n, hidden)
         row, place = np.nonzero(found >= 0)
         return {
             "id": names[some][row],
@@ -97,8 +99,8 @@ def evaluate(model: "Model", data: Any, n: int, seen: Any, relevant: Any, option
     sources, n = _seen(model, seen, positions), _length(n, model.columns)
 
     def batch(some: slice) -> Array:
-        _, columns = _best(model, positions[some], n, hidden_entries(table[some], model.columns, sources, None))
-        return gains(columns, hidden_entries(table[some], model.columns, [wanted], None), counts[some])
+        _, columns = _best(model, positions[some], n, hidden_entries(table[some], model.columns, sources))
+        return gains(columns, hidden_entries(table[some], model.columns, [wanted]), counts[some])
 
     ndcg, recall = np.sum(list(_in_batches(batch, len(table), model.columns, n)), axis=0) / len(table)
     return {"ndcg": float(ndcg), "recall": float(recall)}
@@ -106,18 +108,13 @@ def evaluate(model: "Model", data: Any, n: int, seen: Any, relevant: Any, option
 
 def _best(model: "Model", positions: Array, n: int, hidden: Array) -> tuple[Array, Array]:
     side, at = model.rows.view(positions)
-    return best_columns(side.means[at], model.columns.whole.means[:-1], n, hidden)
+    return best_columns(side.means[at], model.columns.panels, n, hidden)
 
 
 def _in_batches(work: Any, size: int, columns: Axis, n: int) -> Iterator[Any]:
-    step = max(1, min(BITS // len(columns), RESULTS // n))
-    if size <= 16:
-        yield work(slice(None))
-        return
     runner = Runner()
-    with serial_blas():
-        step = min(step, -(-size // runner.slots()))
-        yield from runner.each(work, ((slice(k, k + step),) for k in range(0, size, step)))
+    step = max(1, min(BITS // len(columns), RESULTS // n, max(64, -(-size // runner.slots()))))
+    return runner.each(work, ((slice(k, k + step),) for k in range(0, max(size, 1), step)))
 
 
 def _names(given: Any) -> Array:

@@ -10,7 +10,7 @@ import pytest
 from conftest import SOLVERS, dense, python
 
 import qmc_dask
-from qmc_dask import InputError, fit, ranking
+from qmc_dask import InputError, fit
 
 PAIRS = np.arange(100), np.arange(100)[::-1]
 NEWCOMER = (["new"] * 5, [0, 1, 2, 3, "unknown"], [5, 4, 1, 2, 3])
@@ -70,8 +70,7 @@ def test_unknown_ids_get_the_prior_and_are_counted(model):
     assert model.evaluate(([0, 1, "new"], [0, 0, 0], [1, 2, 3]))["n_unknown"] == 1
 
 
-def test_recommendations_equal_brute_force(model, parts, monkeypatch):
-    monkeypatch.setattr(ranking, "TILE_WIDTH", 50)
+def test_recommendations_equal_brute_force(model, parts):
     scores, seen = dense(model).astype(float), parts[0].to_frame()
     scores[seen["row"], seen["column"]] = -np.inf
     top = model.recommend(n=5)

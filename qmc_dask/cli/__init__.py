@@ -1,5 +1,7 @@
 """The `qmc-dask` command. Commands import what they need when they run, so that `--help` is instant."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -37,6 +39,9 @@ class Commands(click.Group):
 @click.version_option(__version__, prog_name="qmc-dask")
 def main() -> None:
     """Complete large matrices of ratings, survey answers, votes and quantized readings."""
+    # Collecting the many objects of large imports, as they load and again at exit, would take a sixth of a short run.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 for command in (

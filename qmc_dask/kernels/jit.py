@@ -55,6 +55,8 @@ def _cache(dispatcher: Any, folder: Path) -> None:
     usual, settings.CACHE_DIR = settings.CACHE_DIR, str(folder)
     dispatcher.enable_caching()
     settings.CACHE_DIR = usual
+    # Before it loads anything, Numba imports its whole library, which code with no runtime never calls.
+    dispatcher._cache.load_overload = dispatcher._cache._load_overload
     compile_unguarded = dispatcher.compile
 
     def compile_in_turn(signature: Any) -> Any:
