@@ -1,13 +1,12 @@
 """`fit`: check the request, make the choices that were left open, and run the loop."""
 
 import numbers
-import os
 import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,15 @@ from dask.utils import parse_bytes
 
 from . import ids, likelihoods, readers, storage
 from .axes import Axis
-from .blocks import ClusterRunner, Runner, choose_runner, serial_blas
 from .display import say
 from .errors import MAX_RANK, FitError, InputError
-from .factors import Factors
 from .ingestion import as_observations, ingest
 from .kernels import links
 from .model import Model, load
 from .observations import Observations
 from .preflight import check_cluster
 from .ranking import Seen
+from .runners import ClusterRunner, Runner, choose_runner, serial_blas
 from .solvers import choice
 from .solvers.checkpoints import Checkpoint
 from .solvers.loop import Loop, Outcome
@@ -87,74 +85,68 @@ def fit(
         Called with a description of the work during long preparations, which it can end by raising.
     """
     _check_numbers(rank, max_iter, tol, seed)
-    runner, limit = choose_runner(threads, client), _bytes(memory_limit)
     choice.named(solver)
-    data = whole = _observations(data, runner, progress, options)
-    if isinstance(validation, float | np.floating):
-        data, validation = data.split(float(validation), seed)
-        if not len(validation):
-            raise InputError("There are too few observations to hold any out for validation.")
-    if not data.n_observations:
+    runner, limit, earlier = choose_runner(threads, client), _bytes(memory_limit), _earlier(init)
+    whole = _observations(data, runner, progress, options)
+    train, validation = (
+        whole.split(float(validation), seed) if isinstance(validation, float | np.floating) else (whole, validation)
+    )
+    if not len(train):
         raise InputError("There are no observations to fit.")
-    earlier = load(init) if isinstance(init, str | os.PathLike) else init
-    chosen = choice.choose(solver, data, rank)
-    likelihood = likelihoods.choose(likelihood, data, chosen.prefers_levels)
-    rank = int(rank or (earlier.rank if isinstance(earlier, Model) else chosen.choose_rank(data)))
+
+    solver = choice.choose(solver, train, rank)
+    likelihood = likelihoods.choose(likelihood, train, solver.prefers_levels)
+    rank, seed, tol = (
+        int(rank or (earlier.rank if earlier else solver.choose_rank(train))),
+        int(seed),
+        solver.tol if tol is None else tol,
+    )
+    if isinstance(runner, ClusterRunner):
+        check_cluster(runner, *([f"{train.stored.folder}/zarr.json"] if train.stored else []))
+    bounds, streamed = plan(solver, train, rank, runner, limit)
+    problem = Problem(train, likelihood, rank, seed, tol, runner, bounds, streamed, _start(earlier, train))
+    problem.pulse = pulse or problem.pulse
+    solver.check(problem)
+    where = f"in {len(bounds)} task{'s' * (len(bounds) > 1)}" + ", streamed from the store" * streamed
+    say(f"Fitting rank {rank} by {solver.name} with the {likelihood.name} likelihood, {where}", progress)
+
     settings = {
-        "solver": chosen.name,
-        "options": asdict(chosen),
+        "solver": solver.name,
+        "options": asdict(solver),
         "rank": rank,
         "likelihood": repr(likelihood),
-        "seed": int(seed),
+        "seed": seed,
     }
-    if isinstance(runner, ClusterRunner):
-        check_cluster(runner, *([f"{data.stored.folder}/zarr.json"] if data.stored else []))
-    problem = Problem(
-        data,
-        likelihood,
-        rank,
-        int(seed),
-        chosen.tol if tol is None else tol,
-        runner,
-        *plan(chosen, data, rank, runner, limit),
-    )
-    problem.init, problem.pulse = _start(earlier, data), pulse or problem.pulse
-    chosen.check(problem)
-    say(
-        f"Fitting rank {rank} by {chosen.name} with the {likelihood.name} likelihood, in {len(problem.bounds)} task(s)"
-        + ", streamed from the store" * problem.streamed,
-        progress,
-    )
-    held_out = (
-        None if validation is None else as_observations(validation, **_like(data, likelihood, validation, options))
-    )
-
-    @cache
-    def identity() -> dict[str, Any]:
-        start = problem.init and storage.Entry.of(problem.init.factors.columns.means).crc32
-        others = {
-            "data": data.fingerprint,
-            "validation": held_out and held_out.fingerprint,
-            "tol": problem.tol,
-            "init": start,
-        }
-        return settings | others
-
+    held_out, build = _held_out(validation, problem, options), _Builder(train, settings)
     loop = Loop(
-        chosen, problem, max_iter or chosen.max_iter(data), identity,
-        None if held_out is None else partial(_validate, data, held_out, _axes(data)),
-        checkpoint if checkpoint is None or isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint),
-        callback, progress,
-    )  # fmt: skip
-    with serial_blas():
-        try:
-            outcome = loop.run()
-        except np.linalg.LinAlgError as error:
-            raise FitError(f"The fit broke down ({error}). Check any sigma or thresholds given.") from error
-    model = _model(
-        data, outcome, _axes(data), settings | {"mean": data.tally.mean, "mean_weight": data.tally.mean_weight}
+        solver,
+        problem,
+        max_iter=max_iter or solver.max_iter(train),
+        settings=cache(lambda: settings | _inputs(problem, held_out)),
+        validate=(lambda factors: build(Outcome(factors, [], False, "")).evaluate(held_out)) if held_out else None,
+        checkpoint=checkpoint if checkpoint is None or isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint),
+        callback=callback,
+        show=progress,
     )
-    return replace(model, seen=(Seen(whole),), knows_training=True)
+    try:
+        with serial_blas():
+            return replace(build(loop.run()), seen=(Seen(whole),), knows_training=True)
+    except np.linalg.LinAlgError as error:
+        raise FitError(f"The fit broke down ({error}). Check any sigma or thresholds given.") from error
+
+
+class _Builder:
+    """Makes models from factors. The indexes of ids are built once, since validation needs a model each time."""
+
+    def __init__(self, data: Observations, settings: dict[str, Any]) -> None:
+        self.data, self.indexes = data, (ids.Index(data.row_ids), ids.Index(data.column_ids))
+        self.settings = settings | {"mean": data.tally.mean, "mean_weight": data.tally.mean_weight}
+
+    def __call__(self, outcome: Outcome) -> Model:
+        factors = outcome.factors.transposed() if self.data.labels.transposed else outcome.factors
+        levels = None if factors.link.kind == links.GAUSSIAN else self.data.levels
+        axes = Axis(self.indexes[0], factors.rows), Axis(self.indexes[1], factors.columns)
+        return Model(*axes, factors, levels, outcome.history, outcome.converged, outcome.stop_reason, self.settings)
 
 
 def _check_numbers(rank: Any, max_iter: Any, tol: Any, seed: Any) -> None:
@@ -191,42 +183,39 @@ def _observations(data: Any, runner: Runner, progress: bool | None, options: dic
     return stored
 
 
-def _like(
-    data: Observations, likelihood: likelihoods.Likelihood, validation: Any, options: dict[str, Any]
-) -> dict[str, Any]:
-    """Options to read validation data as the training data was read."""
-    if readers.is_stored(validation):
-        return {}
-    return options | {"as_is": True} | ({} if isinstance(likelihood, likelihoods.Gaussian) else {"levels": data.levels})
+def _held_out(validation: Any, problem: Problem, options: dict[str, Any]) -> Observations | None:
+    """Validation data, read as the training data was."""
+    if validation is None:
+        return None
+    levels = {} if isinstance(problem.likelihood, likelihoods.Gaussian) else {"levels": problem.data.levels}
+    held_out = as_observations(
+        validation, **({} if readers.is_stored(validation) else options | {"as_is": True} | levels)
+    )
+    if not len(held_out):
+        raise InputError("There are no observations to validate on.")
+    return held_out
 
 
-def _start(earlier: Any, data: Observations) -> Start | None:
+def _earlier(init: Any) -> Model | None:
+    if init is None or isinstance(init, Model):
+        return init
+    if not readers.is_location(init):
+        raise InputError(f"init must be a model or its path, not {type(init).__name__}.")
+    return load(init)
+
+
+def _start(earlier: Model | None, data: Observations) -> Start | None:
     if earlier is None:
         return None
-    if not isinstance(earlier, Model):
-        raise InputError(f"init must be a model or its path, not {type(earlier).__name__}.")
-    found = (earlier.rows.find(ids.from_array(data.row_ids)), earlier.columns.find(ids.from_array(data.column_ids)))
+    found = earlier.rows.find(ids.from_array(data.row_ids)), earlier.columns.find(ids.from_array(data.column_ids))
     if max(found[0].max(), found[1].max()) < 0:
         raise InputError("The model given as init shares no id with the data.")
-    return Start(
-        earlier.factors.transposed() if data.labels.transposed else earlier.factors, *data.labels.orient(*found)
-    )
+    factors = earlier.factors.transposed() if data.labels.transposed else earlier.factors
+    return Start(factors, *data.labels.orient(*found))
 
 
-def _axes(data: Observations) -> tuple[ids.Index, ids.Index]:
-    return ids.Index(data.row_ids), ids.Index(data.column_ids)
-
-
-def _model(
-    data: Observations, outcome: Outcome, indexes: tuple[ids.Index, ids.Index], settings: dict[str, Any]
-) -> Model:
-    factors = outcome.factors.transposed() if data.labels.transposed else outcome.factors
-    levels = None if factors.link.kind == links.GAUSSIAN else data.levels
-    axes = Axis(indexes[0], factors.rows), Axis(indexes[1], factors.columns)
-    return Model(*axes, factors, levels, outcome.history, outcome.converged, outcome.stop_reason, settings)
-
-
-def _validate(
-    data: Observations, held_out: Observations, indexes: tuple[ids.Index, ids.Index], factors: Factors
-) -> dict[str, float]:
-    return _model(data, Outcome(factors, [], False, ""), indexes, {}).evaluate(held_out)
+def _inputs(problem: Problem, held_out: Observations | None) -> dict[str, Any]:
+    """What a checkpoint must agree with, beside the model's settings."""
+    start = problem.init and storage.Entry.of(problem.init.factors.columns.means).crc32
+    validation = held_out and held_out.fingerprint
+    return {"data": problem.data.fingerprint, "validation": validation, "tol": problem.tol, "init": start}

@@ -156,7 +156,7 @@ def positions(ids: Ids, table: Ids) -> np.ndarray:
         direct = np.empty(span + 1, np.uint32)
         direct[table - table[0]] = np.arange(len(table))
         return assembly.take(direct, ids - table[0])
-    return np.searchsorted(table, ids).astype(np.uint32)
+    return np.asarray(np.searchsorted(table, ids), np.uint32)
 
 
 def to_array(ids: Ids) -> np.ndarray:

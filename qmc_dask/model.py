@@ -9,7 +9,7 @@ import numpy as np
 
 from . import folding, ids, metrics, predicting, readers, recommending, records, storage
 from .axes import Axis
-from .blocks import Runner, add, serial_blas
+from .blocks import add
 from .display import Summarised
 from .errors import InputError
 from .factors import Factors
@@ -22,6 +22,7 @@ from .observations import level_numbers
 from .ranking import Folded, Seen
 from .readers import Options, Triples
 from .readers.triples import check_lengths, join, nearest_level
+from .runners import Runner, serial_blas
 
 if TYPE_CHECKING:
     import pandas as pd

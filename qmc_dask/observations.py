@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from . import storage
-from .blocks import Blocks, Runner, add, choose_runner
+from .blocks import Blocks, add
 from .display import Summarised
 from .errors import InputError, StorageError
 from .kernels import assembly
 from .kernels.block import Block, join
 from .kernels.random import derive
+from .runners import Runner, choose_runner
 from .storage import Draft, Location, Stored
 
 if TYPE_CHECKING:
@@ -182,12 +183,13 @@ class Observations(Summarised):
         chunks = [_columns(chunk, start, stop) if isinstance(chunk, Block) else chunk for chunk in self.chunks]
         return partial(_read_columns, chunks, start, stop)
 
-    def bounds(self, tasks: int, size: int = BLOCK_SIZE) -> list[list[int]]:
+    def bounds(self, tasks: int) -> list[list[int]]:
         """For each task, the row bounds of its blocks. Tasks get equal work; a row counts as some entries."""
         work = np.append(0, (self.tally.long_counts + 16).cumsum(dtype=np.int64))
         edges = np.searchsorted(work, np.linspace(0, work[-1], tasks + 1)).tolist()
         # Within a task, cut where chunks do, so that streaming reads each chunk once.
-        seams, size = (np.array([chunk.first for chunk in self.chunks]), max(size, 16 * len(self.labels.short_ids)))
+        seams = np.array([chunk.first for chunk in self.chunks])
+        size = max(BLOCK_SIZE, 16 * len(self.labels.short_ids))
         parts = []
         for start, stop in pairwise(edges):
             inside = seams[(seams > start) & (seams < stop)]
@@ -195,9 +197,9 @@ class Observations(Summarised):
             parts.append([start, *inside[firsts].tolist(), stop])
         return parts
 
-    def blocks(self, runner: Runner, bounds: list[list[int]] | None = None, keep: bool = True) -> Blocks[Block]:
+    def blocks(self, runner: Runner, keep: bool = True) -> Blocks[Block]:
         """These observations beside a runner's workers."""
-        bounds = bounds or self.bounds(runner.slots())
+        bounds = self.bounds(runner.slots())
         return Blocks.load(runner, [[self.reader(*span) for span in pairwise(part)] for part in bounds], keep)
 
     def split(

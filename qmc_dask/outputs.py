@@ -16,8 +16,8 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from . import ids, storage
-from .blocks import Runner
 from .errors import StorageError
+from .runners import Runner
 
 PARQUET = (".parquet", ".pq", ".parq")
 

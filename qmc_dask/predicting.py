@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import ids, metrics, readers
-from .blocks import Runner
 from .errors import InputError
 from .factors import Factors
 from .kernels.vectors import Array
 from .metrics import Forecast
+from .runners import Runner
 
 if TYPE_CHECKING:
     from .model import Model

@@ -4,8 +4,8 @@ import pkgutil
 import re
 
 from . import __version__, storage
-from .blocks import ClusterRunner
 from .errors import FitError, StorageError
+from .runners import ClusterRunner
 
 
 def check_cluster(runner: ClusterRunner, *files: str) -> None:

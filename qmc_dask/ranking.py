@@ -9,7 +9,7 @@ from . import ids
 from .axes import Axis
 from .kernels import dense
 from .kernels.block import Block, group, join
-from .kernels.vectors import Array, aligned
+from .kernels.vectors import Array
 from .observations import Observations, load_chunk
 from .readers import Triples
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from . import ids, readers
 from .axes import Axis
-from .blocks import Runner
 from .errors import InputError
 from .ingestion import as_observations
 from .kernels import dense
 from .kernels.vectors import Array, pad
 from .ranking import Folded, Seen, best_columns, gains, hidden_entries
 from .readers.triples import code_values, join
+from .runners import Runner
 
 if TYPE_CHECKING:
     from .model import Model

@@ -13,12 +13,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from . import outputs, readers, storage
-from .blocks import Runner, add
+from .blocks import add
 from .display import brief
 from .kernels import links
 from .kernels.vectors import Array
 from .metrics import Forecast
 from .model import Model
+from .runners import Runner
 
 BINS = 10
 OCTAVES = 24

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .blocks import choose_runner, serial_blas
 from .errors import InputError
 from .ingestion import as_observations
 from .kernels import assembly, links, products
@@ -13,6 +12,7 @@ from .kernels.block import Block
 from .kernels.links import Link
 from .kernels.vectors import Array, pad
 from .likelihoods import Ordinal
+from .runners import choose_runner, serial_blas
 
 
 def gamma_alpha(likelihood: Ordinal, alpha: float) -> float:

@@ -5,6 +5,7 @@ import gzip
 import io
 import uuid
 import zipfile
+from random import Random
 
 import dask.dataframe as dd
 import fsspec
@@ -16,10 +17,8 @@ import scipy.io
 import scipy.sparse
 import sparse
 from conftest import triples
-from hypothesis import given
-from hypothesis import strategies as st
 
-from qmc_dask import InputError, ingest, ingestion
+from qmc_dask import InputError, ingest
 from qmc_dask.readers import text
 
 LINES = [(1, 31, 4), (1, 52, 3.5), (7, 31, 2), (7, 600, 5), (12, 52, 1), (12, 600, 4)]
@@ -329,7 +328,7 @@ def test_frames_with_unusual_columns():
 
 def test_wide_tables_without_ids_are_numbered_across_pieces(read, monkeypatch):
     monkeypatch.setattr(text, "PIECE_BYTES", 200)
-    monkeypatch.setattr(ingestion, "PIECE", 10)
+    monkeypatch.setattr("qmc_dask.survey.PIECE", 10)
     matrix = np.random.default_rng(0).integers(1, 6, (90, 4))
     assert triples(read(pd.DataFrame(matrix).to_csv(header=False, index=False), wide=True)) == triples(ingest(matrix))
 
@@ -386,23 +385,21 @@ WRITERS = {
     ".parquet": lambda frame, path: frame.to_parquet(path, row_group_size=3),
     ".xlsx": write_excel,
 }
-names = st.integers(-5, 2**40) | st.text('ab0 é,";-', min_size=1, max_size=4).map(lambda name: f"x{name}y")
-tables = st.dictionaries(
-    st.tuples(names.map(str), names.map(str)), st.integers(-4, 4).map(lambda k: k / 2), min_size=1, max_size=25
-)
 
 
-@given(
-    tables,
-    st.sampled_from([*WRITERS, "pandas", "arrow", "dask", "tuple"]),
-    st.booleans(),
-    st.integers(1, 4),
-    st.booleans(),
-    st.randoms(),
-)
-def test_any_table_in_any_layout_order_and_pieces(tmp_path_factory, table, layout, wide, pieces, stored, random):
-    folder, entries = tmp_path_factory.mktemp("table"), list(table.items())
-    random.shuffle(entries)
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("layout", [*WRITERS, "pandas", "arrow", "dask", "tuple"])
+def test_any_table_in_any_layout_order_and_pieces(tmp_path, layout, seed):
+    random, folder = Random(f"{layout} {seed}"), tmp_path
+    wide, stored, pieces, numeric = seed % 2 == 1, random.random() < 0.4, random.randint(1, 4), random.random()
+
+    def name():
+        odd = "".join(random.choices('ab0 é,";-', k=random.randint(1, 4)))
+        return str(random.randint(-5, 2**40)) if random.random() < 2 * numeric - 0.5 else f"x{odd}y"
+
+    rows, columns = ([name() for _ in range(random.randint(1, 7))] for _ in range(2))
+    table = {(random.choice(rows), random.choice(columns)): random.randint(-4, 4) / 2 for _ in range(25)}
+    entries = list(table.items())
     frame = pd.DataFrame([(*pair, value) for pair, value in entries], columns=["user", "item", "rating"])
     wide = wide and layout != "tuple"
     frame = (
@@ -418,7 +415,7 @@ def test_any_table_in_any_layout_order_and_pieces(tmp_path_factory, table, layou
         makers = {"pandas": frame.copy, "arrow": lambda: pa.table(frame), "dask": lambda: dd.from_pandas(frame, pieces)}
         source = makers.get(layout, lambda: (frame["user"], frame["item"], frame["rating"]))()
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("PIECE", "STORED_CHUNK", "MEMORY_CHUNK"):
-            patch.setattr(ingestion, name, 8)
+        for name in ("survey.PIECE", "ingestion.STORED_CHUNK", "ingestion.MEMORY_CHUNK"):
+            patch.setattr(f"qmc_dask.{name}", 8)
         patch.setattr(text, "PIECE_BYTES", 160)
         assert triples(ingest(source, folder / "out.zarr" if stored else None, wide=wide, as_is=True)) == table

@@ -45,10 +45,10 @@ def submit(
     import distributed
 
     from .. import readers
-    from ..blocks import ClusterRunner, choose_runner
     from ..clusters import connect
     from ..preflight import check_cluster, check_workers_write
     from ..readers import files
+    from ..runners import ClusterRunner, choose_runner
     from . import settings
     from .driver import drive
 

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from .. import readers, storage
-from ..blocks import ClusterRunner
 from ..display import brief
 from ..errors import QMCError
 from ..fitting import fit
 from ..ingestion import as_observations, ingest
 from ..observations import Observations
+from ..runners import ClusterRunner
 from ..solvers.checkpoints import Checkpoint
 from . import settings
 from .folder import HEARTBEAT, Folder

@@ -294,7 +294,13 @@ def _sniff(head: bytes, options: Options) -> tuple[Format, list[tuple[int, list[
         grid = [cells for _, cells in records]
         width, share = _usual_width(grid)
         even, known = width >= needed and share > 0.6, layouts.has_known_header(grid, width, options)
-        trials.append(((even, even and known, width >= needed, width > 1), Format(separator, width), records))
+        trials.append(
+            (
+                (even, even and known, width > 1 and share > 0.6, width >= needed, width > 1),
+                Format(separator, width),
+                records,
+            )
+        )
     _, form, records = max(trials, key=lambda trial: trial[0])
     return form, records
 

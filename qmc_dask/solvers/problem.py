@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..blocks import Blocks, Runner
+from ..blocks import Blocks
 from ..errors import FitError, InputError
 from ..factors import Factors
 from ..kernels.block import Block
@@ -16,6 +16,7 @@ from ..kernels.links import GAUSSIAN, Link
 from ..kernels.vectors import Array
 from ..likelihoods import Likelihood
 from ..observations import BLOCK_SIZE, Observations
+from ..runners import Runner
 
 T = TypeVar("T")
 LEAST_TASK = 5_000  # Observations. With fewer, another task costs more than it saves.

@@ -12,17 +12,16 @@ import numpy as np
 
 from ..blocks import Blocks
 from ..errors import InputError
-from ..factors import NOTHING, Factors, Side
-from ..kernels import links, products
-from ..kernels.block import Block
+from ..factors import Factors, Side
 from ..kernels.links import Link, ThresholdTerms
 from ..kernels.random import derive, normals
-from ..kernels.variational import LOGIT_STEP, Posterior, Pulls, RowPrior, pack, sweep
-from ..kernels.vectors import Array, aligned, blank, pad, padded
+from ..kernels.variational import Posterior
+from ..kernels.vectors import Array, aligned, padded
 from ..likelihoods import Gaussian
 from ..observations import Observations
 from . import habits, leave_one_out
 from .habits import Habits
+from .half_steps import Orders, Steps, improve_columns, improve_rows, rescale_columns
 from .priors import COLUMNS, ROWS, Moments, Prior, as_side, canonical, turn
 from .problem import Problem, Report, Solver
 
@@ -31,17 +30,9 @@ LINK_FROM, PRIORS_FROM, SCALES_FROM, HABITS_FROM = 2, 3, 7, 9
 SCALES_UNTIL = 12  # Left to run, the scales would reward whichever rows the factors have overfitted.
 STRETCH = 1.35  # While the factors are growing every step falls short, and longer ones save an iteration in five.
 SHARPEST = 1e5  # Float32 cannot resolve noise much smaller than this share of the values' spread.
-SHARP, SHARP_PASSES = 4, 5  # Past this ratio of signal to noise, rows take more steps and columns their own curvature.
+SHARP = 4  # Past this ratio of signal to noise, rows take more steps and columns their own curvature.
 CRISPEST = 15  # Levels with less noise than this share of the usual are fitted as if they had that much.
 WINDOW = 5  # Iterations over which the loss must have settled.
-
-
-class Steps(NamedTuple):
-    """Each column's last step, the slope along it at the time, and the factor by which its steps are shortened."""
-
-    last: Array
-    gains: Array
-    damping: Array
 
 
 class State(NamedTuple):
@@ -58,30 +49,6 @@ class State(NamedTuple):
     habits: Habits = Habits()
     row_gauge: float = 1.0  # The rows' scales have yet to be divided by this.
     losses: Array = np.empty(0)  # Of the last few iterations.
-
-
-class Orders(NamedTuple):
-    """What every task is sent."""
-
-    turn: Array
-    gauge: float
-    prior: Prior
-    columns: Posterior
-    link: Link
-    learns_scales: bool
-    wants_spreads: bool
-    stretch: float
-    is_sharp: bool
-
-
-class Shares(NamedTuple):
-    """What a task returns."""
-
-    pulls: Pulls
-    moments: Moments
-    squares: Array  # For each column, Σ E[u²] over its rows; empty unless the data is sharp.
-    terms: ThresholdTerms
-    weight: float  # Of the sample behind `terms`.
 
 
 @dataclass(frozen=True)
@@ -126,10 +93,8 @@ class Variational(Solver):
         link, offset = problem.likelihood.start(problem.data)
         # A small given sigma would freeze the random start, so the noise begins as wide as the scores.
         spread, target = _spread(problem, link), link.sharpness * (problem.likelihood.sigma is not None)
-        link, target = (
-            link._replace(sharpness=min(link.sharpness, 1 / spread)),
-            min(target, CRISPEST / spread if spread > 1 else target),
-        )
+        link = link._replace(sharpness=min(link.sharpness, 1 / spread))
+        target = min(target, CRISPEST / spread) if spread > 1 else target
         rank, variance = problem.rank, 0.1 * spread * math.sqrt(link.variance)
         priors = [
             Prior.initial(rank, *lane, variance, 0.3 * spread**2 * link.variance)
@@ -152,60 +117,32 @@ class Variational(Solver):
         )
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
-        state, row_turn = _turned(self._widen(problem, state._replace(age=state.age + 1)))
-        scaled = state.row_prior.shape < math.inf and state.age <= SCALES_UNTIL
-        learns_noise = isinstance(problem.likelihood, Gaussian) and problem.likelihood.sigma is None
-        stretch = STRETCH if 1 < state.age < SCALES_FROM - 1 else 1.0
-        orders = Orders(
-            row_turn,
-            state.row_gauge,
-            state.row_prior,
-            state.columns,
-            state.link,
-            scaled,
-            scaled or learns_noise,
-            stretch,
-            _is_sharp(state),
-        )
+        state, orders = _prepared(problem, self._widen(problem, state._replace(age=state.age + 1)))
         row_features, samples = habits.row_features(problem, state.habits), problem.derived(leave_one_out.samples)
-        rows, shares = problem.blocks.map_sum(_improve_rows, state.rows, row_features, samples, orders)
+        rows, shares = problem.blocks.map_sum(improve_rows, state.rows, row_features, samples, orders)
 
-        features = habits.column_features(problem, state.habits)
-        expected = turn(features, state.column_prior.weights)
-        columns, steps = _improve_columns(problem, state, shares, expected, stretch)
-        columns, misfit = _rescale_columns(problem, columns, state.column_prior.shape if scaled else math.inf, shares)
-        moments = Moments.of(columns, problem.column_counts, features, expected, state.column_prior)
-        # The link alone sets the overall noise. Otherwise it and the scales would drift apart.
-        columns = columns._replace(scales=columns.scales / moments.typical_scale)
-
-        priors, link, loss = state[2:4], state.link, shares.terms.loss / shares.weight
+        prior, features = state.column_prior, habits.column_features(problem, state.habits)
+        expected = turn(features, prior.weights)
+        columns, steps = improve_columns(problem, orders, prior, state.steps, shares, expected)
+        columns, misfit = rescale_columns(problem, columns, prior.shape if orders.learns_scales else math.inf, shares)
+        moments = Moments.of(columns, problem.column_counts, features, expected, prior)
         if state.age >= PRIORS_FROM:
-            priors = state.row_prior.learn(shares.moments), state.column_prior.learn(moments)
-        if state.age >= LINK_FROM and not isinstance(problem.likelihood, Gaussian):
-            link = problem.likelihood.refit(link, shares.terms)
-        elif state.age >= LINK_FROM and learns_noise:
-            link = _sharpened(link, link.sharpness * math.sqrt(problem.size / max(misfit, 1e-9)))
-        if state.age >= PRIORS_FROM and link.sharpness < state.target:
-            link = _sharpened(link, state.target)
-        losses = np.append(state.losses, loss)[-WINDOW - 1 :]
-        settled = (
-            state.age > HABITS_FROM + WINDOW and link.sharpness >= state.target and _has_settled(losses, problem.tol)
+            state = state._replace(row_prior=state.row_prior.learn(shares.moments), column_prior=prior.learn(moments))
+
+        loss = shares.terms.loss / shares.weight
+        state = state._replace(
+            rows=rows,
+            # The link alone sets the overall noise. Otherwise it and the scales would drift apart.
+            columns=columns._replace(scales=columns.scales / moments.typical_scale),
+            row_gauge=shares.moments.typical_scale,
+            row_moments=shares.moments.weighted,
+            column_moments=moments.weighted,
+            link=_next_link(problem, state, shares.terms, misfit),
+            steps=steps,
+            losses=np.append(state.losses, loss)[-WINDOW - 1 :],
         )
-        weighted = shares.moments.weighted, moments.weighted
-        state = State(
-            rows,
-            columns,
-            *priors,
-            *weighted,
-            link,
-            steps,
-            state.age,
-            state.target,
-            state.habits,
-            shares.moments.typical_scale,
-            losses,
-        )
-        return state, Report({"loss": loss}, "the loss has settled" if settled else "", state.age > 2)
+        reason = "the loss has settled" if _has_settled(state, problem.tol) else ""
+        return state, Report({"loss": loss}, reason, usable=state.age > 2)
 
     def factors(self, problem: Problem, state: State) -> Factors:
         formulas = habits.as_formulas(problem, state.habits, state.row_prior.weights, state.column_prior.weights)
@@ -218,12 +155,8 @@ class Variational(Solver):
     def _widen(self, problem: Problem, state: State) -> State:
         """Bring in the scales and the habits when their time has come."""
         priors = state.row_prior, state.column_prior
-        if (
-            self.scales
-            and problem.likelihood.sigma is None
-            and state.age >= SCALES_FROM
-            and priors[0].shape == math.inf
-        ):
+        wants_scales = self.scales and problem.likelihood.sigma is None
+        if wants_scales and state.age >= SCALES_FROM and priors[0].shape == math.inf:
             priors = priors[0]._replace(shape=20.0), priors[1]._replace(shape=20.0)
         if self.implicit and state.age >= HABITS_FROM and not len(state.habits.basis):
             state = state._replace(habits=habits.find(problem))
@@ -235,9 +168,17 @@ def _spread(problem: Problem, link: Link) -> float:
     """How many times further apart the thresholds are than those of noisy data would be."""
     if isinstance(problem.likelihood, Gaussian) or len(link.thresholds) < 2:
         return 1.0
-    return max(
-        1.0, float(np.ptp(link.thresholds) / np.ptp(type(problem.likelihood)().start(problem.data)[0].thresholds)) / 1.5
-    )
+    usual, _ = type(problem.likelihood)().start(problem.data)
+    return max(1.0, float(np.ptp(link.thresholds) / np.ptp(usual.thresholds)) / 1.5)
+
+
+def _next_link(problem: Problem, state: State, terms: ThresholdTerms, misfit: float) -> Link:
+    link, likelihood = state.link, problem.likelihood
+    if state.age >= LINK_FROM and not isinstance(likelihood, Gaussian):
+        link = likelihood.refit(link, terms)
+    elif state.age >= LINK_FROM and likelihood.sigma is None:
+        link = _sharpened(link, link.sharpness * math.sqrt(problem.size / max(misfit, 1e-9)))
+    return _sharpened(link, state.target) if state.age >= PRIORS_FROM and link.sharpness < state.target else link
 
 
 def _sharpened(link: Link, wanted: float) -> Link:
@@ -246,14 +187,11 @@ def _sharpened(link: Link, wanted: float) -> Link:
     return link._replace(sharpness=min(wanted, pace * link.sharpness, SHARPEST))
 
 
-def _is_sharp(state: State) -> bool:
-    signal = np.vdot(state.row_moments[:-2, :-2], state.column_moments[:-2, :-2]) / state.row_moments[ROWS, ROWS] ** 2
-    return bool(state.age > 1 and (1 + signal) * state.link.sharpness**2 > SHARP * state.link.variance)
-
-
-def _has_settled(losses: Array, tol: float) -> bool:
-    """Whether the leave-one-out loss has stopped falling, and is not swinging either."""
-    return bool(losses[0] - losses[1:].min() < WINDOW * tol and np.ptp(losses) < 10 * WINDOW * tol)
+def _has_settled(state: State, tol: float) -> bool:
+    """Whether every part has had its turn, and the leave-one-out loss has stopped falling and is not swinging."""
+    if state.age <= HABITS_FROM + WINDOW or state.link.sharpness < state.target:
+        return False
+    return bool(state.losses[0] - state.losses[1:].min() < WINDOW * tol and np.ptp(state.losses) < 10 * WINDOW * tol)
 
 
 def _at_prior(prior: Prior, size: int) -> Posterior:
@@ -281,98 +219,26 @@ def _inherit(new: Posterior, prior: Prior, earlier: Factors, old: Side, at: Arra
     return prior._replace(weights=weights, covariance=covariance)
 
 
-def _turned(state: State) -> tuple[State, Array]:
-    """The driver's part of the change to the canonical basis, and the turn that tasks owe their rows."""
+def _prepared(problem: Problem, state: State) -> tuple[State, Orders]:
+    """The state in the canonical basis, but for the rows, which tasks turn themselves; and the tasks' orders."""
     row_turn, column_turn = canonical(state.row_moments, state.column_moments)
-    means, variances, scales = state.columns
-    return state._replace(
+    (means, variances, scales), link = state.columns, state.link
+    state = state._replace(
         columns=Posterior(turn(means, column_turn), turn(variances, column_turn**2), scales),
         row_prior=state.row_prior.turned(row_turn),
         column_prior=state.column_prior.turned(column_turn),
-        steps=state.steps._replace(last=turn(state.steps.last, column_turn)),
-    ), row_turn
-
-
-def _improve_rows(
-    block: Block, rows: Posterior, features: Array, sample: Block, orders: Orders
-) -> tuple[Posterior, Shares]:
-    prior, columns = orders.prior, orders.columns
-    own = Posterior(turn(rows.means, orders.turn), blank(rows.means), rows.scales / orders.gauge)
-    scales = columns.scales[: len(columns.scales) * (prior.shape < math.inf)].copy()
-    pulls = Pulls(blank(columns.means), np.zeros(len(columns.means) * orders.wants_spreads, np.float32))
-    row_prior = RowPrior(
-        turn(features, prior.weights),
-        pad(prior.precision, np.float32),
-        prior.shape if orders.learns_scales else math.inf,
+        steps=state.steps._replace(vectors=turn(state.steps.vectors, column_turn)),
     )
-    sweep(
-        block,
-        orders.link,
-        own,
-        row_prior,
-        pack(columns),
-        scales,
-        pulls,
-        SHARP_PASSES if orders.is_sharp else 1,
-        orders.stretch,
+    learns_scales = state.row_prior.shape < math.inf and state.age <= SCALES_UNTIL
+    signal = np.vdot(state.row_moments[:-2, :-2], state.column_moments[:-2, :-2]) / state.row_moments[ROWS, ROWS] ** 2
+    return state, Orders(
+        turn=row_turn,
+        gauge=state.row_gauge,
+        prior=state.row_prior,
+        columns=state.columns,
+        link=link,
+        learns_scales=learns_scales,
+        wants_spreads=learns_scales or (isinstance(problem.likelihood, Gaussian) and problem.likelihood.sigma is None),
+        stretch=STRETCH if 1 < state.age < SCALES_FROM - 1 else 1.0,
+        is_sharp=bool(state.age > 1 and (1 + signal) * link.sharpness**2 > SHARP * link.variance),
     )
-    squares = NOTHING
-    if orders.is_sharp:
-        squares = products.multiply_transposed(
-            block, np.ones(block.size, np.float32), own.means**2 + own.variances, len(columns.means)
-        )
-    moments = Moments.of(own, block.counts, features, row_prior.means, prior)
-    return own, Shares(
-        pulls, moments, squares, leave_one_out.terms(sample, orders.link, own, columns), float(sample.weights.sum())
-    )
-
-
-def _improve_columns(
-    problem: Problem, state: State, shares: Shares, expected: Array, stretch: float
-) -> tuple[Posterior, Steps]:
-    """One preconditioned step for every column.
-
-    A column's curvature is close to its total weight times the rows' second moment. In the basis that
-    makes both that and the prior diagonal, the step is a division.
-    """
-    prior, used, (means, _, scales) = state.column_prior, problem.rank + 2, state.columns
-    free, precision, moment = prior.free, prior.precision, shares.moments.weighted / problem.size
-    root = np.linalg.cholesky(prior.covariance[np.ix_(free, free)])
-    stiffness, vectors = np.linalg.eigh(root.T @ moment[np.ix_(free, free)] @ root)
-    basis, stiffness = np.zeros((used, len(free))), stiffness.clip(0).astype(np.float32)
-    basis[free] = root @ vectors
-
-    weight, gradient = shares.pulls.sums[:, used + COLUMNS], turn(expected - means, precision) + shares.pulls.sums
-    stiff = np.full(means.shape[1], np.inf, np.float32)
-    stiff[free] = precision.diagonal()[free]
-    diagonal, easing = np.outer(weight, pad(moment.diagonal()[None], np.float32)) + stiff, np.float32(1)
-    if len(shares.squares):
-        own = shares.squares * (weight / np.maximum(problem.column_counts, 1).astype(np.float32))[:, None] + stiff
-        diagonal, easing = own, np.sqrt(np.divide(diagonal, own, out=np.ones_like(own), where=own < np.inf))
-    give = 1 / (1 + np.outer(weight, stiffness))
-    # The fewer observations per dimension, the further a column's own curvature strays from the shared one.
-    leverage = give @ stiffness * weight / np.maximum(problem.column_counts, 1).astype(np.float32)
-    # If the slope along the last step has turned strongly against it, that step was too long.
-    overshoot = -np.einsum("jd,jd->j", gradient, state.steps.last) / np.maximum(state.steps.gains, 1e-12)
-    damping = np.clip(state.steps.damping * np.clip(0.7 + overshoot, 0.7, 4), 1, 1e4)
-    give *= (stretch / (damping * (1 + leverage)))[:, None]
-    whitened = (gradient * easing)[:, :used] @ basis.astype(np.float32) * give
-    if state.link.kind == links.LOGIT:
-        whitened /= np.maximum(1, np.sqrt(whitened**2 @ stiffness) / LOGIT_STEP)[:, None]
-    steps = turn(whitened, basis.T) * easing
-    return Posterior(means + steps, 1 / diagonal, scales), Steps(steps, np.einsum("jd,jd->j", gradient, steps), damping)
-
-
-def _rescale_columns(problem: Problem, columns: Posterior, shape: float, shares: Shares) -> tuple[Posterior, float]:
-    """New scales if they are learned, and the expected sum of squared residuals in units of the noise."""
-    if not len(shares.pulls.spreads):
-        return columns, 0.0
-    used, moments = problem.rank + 2, (shares.moments.weighted.diagonal() / problem.size).astype(np.float32)
-    if len(shares.squares):
-        moments = shares.squares[:, :used] / np.maximum(problem.column_counts, 1)[:, None]
-    blur = (columns.variances[:, :used] * moments).sum(axis=1) * shares.pulls.sums[:, used + COLUMNS]
-    misfits = np.maximum(problem.column_weights + shares.pulls.spreads + blur, 0)
-    if shape < math.inf:
-        squares = (2 * shape + problem.column_weights) / (2 * shape + misfits / columns.scales**2)
-        columns = columns._replace(scales=np.sqrt(squares).astype(np.float32))
-    return columns, float(misfits.sum())

@@ -1,0 +1,154 @@
+"""The first round of an ingest: parse every piece, and learn the ids and levels of the whole."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import ids
+from .display import progress_bar
+from .errors import MAX_DIMENSION, InputError
+from .ids import Coded, Ids
+from .observations import Labels
+from .readers import Options, Piece, Source, checks
+from .readers.triples import PIECE, join
+from .runners import Runner
+from .shelf import shelve
+
+SAMPLE = 1024  # One entry in so many helps to place the chunks' bounds.
+
+
+class Parsed(NamedTuple):
+    """What the first round says of a piece."""
+
+    arrays: list[Any]  # Shelved: codes and distinct values of rows, columns and values, then weights.
+    distinct: tuple[Ids, Ids]
+    samples: tuple[Ids, Ids]
+    spectrum: checks.Spectrum
+    ranges: checks.Ranges | None
+    size: int
+    missing: int
+    unnamed: int
+    weighted: bool
+
+
+@dataclass
+class Survey:
+    """What the driver knows after the first round. Only the id tables grow with the input."""
+
+    sources: list[Source] = field(default_factory=list)
+    pieces: list[tuple[list[Any], int]] = field(default_factory=list)  # Arrays, and the shift of row ids.
+    tables: tuple[list[Ids], list[Ids]] = field(default_factory=lambda: ([], []))
+    samples: tuple[list[Ids], list[Ids]] = field(default_factory=lambda: ([], []))
+    spectra: list[checks.Spectrum] = field(default_factory=list)
+    ranges: list[checks.Ranges] = field(default_factory=list)
+    size: int = 0
+    missing: int = 0
+    unnamed: int = 0
+    weighted: bool = False
+
+    def add(self, parsed: Parsed) -> None:
+        shift = self.unnamed if parsed.unnamed else 0
+        self.pieces.append((parsed.arrays, shift))
+        for side, table in enumerate(self.tables):
+            moved = side == 0 and shift
+            table.append(parsed.distinct[side] + shift if moved else parsed.distinct[side])
+            self.samples[side].append(parsed.samples[side] + shift if moved else parsed.samples[side])
+            if sum(map(len, table[1:])) > max(2 * len(table[0]), 10**6):
+                table[:] = [ids.union(table)]
+        self.spectra = [checks.Spectrum.merge([*self.spectra, parsed.spectrum])]
+        self.ranges = [checks.Ranges.merge([*self.ranges, parsed.ranges])] if parsed.ranges else self.ranges
+        self.size, self.missing = self.size + parsed.size, self.missing + parsed.missing
+        self.unnamed, self.weighted = self.unnamed + parsed.unnamed, self.weighted or parsed.weighted
+
+    def describe(self) -> str:
+        others = len(self.sources) - 1
+        return self.sources[0].description + f" (and {others:,} more file{'s' * (others > 1)})" * (others > 0)
+
+
+def read(sources: Iterable[Source], runner: Runner, spill: str | None, progress: bool | None) -> Survey:
+    survey = Survey()
+
+    def jobs() -> Iterator[tuple[Any, ...]]:
+        """Small pieces share a task, so that thousands of small files cost no more than one large file."""
+        batch: list[Piece] = []
+        number = size = 0
+        for source in sources:
+            survey.sources.append(source._replace(pieces=()))
+            for piece in source.pieces:
+                batch.append(piece)
+                size += piece.size
+                if size >= PIECE // 2:
+                    yield (spill and f"{spill}/parsed{number}", source.wide, batch[:-1], piece.parse, *piece.arguments)
+                    batch, number, size = [], number + 1, 0
+        if batch:
+            yield spill and f"{spill}/parsed{number}", source.wide, batch[:-1], piece.parse, *piece.arguments
+
+    with progress_bar("Reading", " entries", progress, unit_scale=True) as bar:
+        for parsed in runner.each(_parse, jobs()):
+            survey.add(parsed)
+            bar.update(parsed.size)
+    return survey
+
+
+def _parse(url: str | None, wide: bool, earlier: list[Piece], parse: Any, *arguments: Any) -> Parsed:
+    triples = join([*(piece.parse(*piece.arguments) for piece in earlier), parse(*arguments)])
+    rows, columns, values = triples[:3]
+    # Levels fit in a byte, which matters while every piece of a large input is waiting.
+    codes = values.codes.astype(np.uint8) if len(values.distinct) <= 256 else values.codes
+    arrays = [*rows, *columns, codes, values.distinct, triples.weights]
+    step = max(1, min(SAMPLE, triples.size // 256))
+    picks = np.arange(0, triples.size, step)
+    picks = np.minimum(picks + picks * 7919 // step % step, triples.size - 1)  # A plain stride could follow one column.
+    return Parsed(
+        [shelve(array, url and f"{url}.{k}") for k, array in enumerate(arrays)],
+        (rows.distinct, columns.distinct),
+        (_pick(rows, picks), _pick(columns, picks)),
+        checks.Spectrum.of(triples),
+        checks.Ranges.of(triples) if wide else None,
+        triples.size,
+        triples.missing,
+        triples.unnamed,
+        len(triples.weights) > 0,
+    )
+
+
+def _pick(side: Coded, picks: np.ndarray) -> Ids:
+    return side.distinct.take(side.codes[picks])
+
+
+def settle(survey: Survey, options: Options) -> Labels:
+    """The final ids and levels, once the input has passed every check."""
+    if not survey.size:
+        detail = f"all {survey.missing:,} values are missing" if survey.missing else "it is empty, or has only a header"
+        raise InputError(f"There are no observations: {detail}. ({survey.describe()})")
+    promised = [source.expected for source in survey.sources if source.expected is not None]
+    if len(promised) == len(survey.sources) and sum(promised) != survey.size + survey.missing:
+        raise InputError(
+            f"{survey.describe()}: the header promises {sum(promised):,} entries, "
+            f"but there are {survey.size + survey.missing:,}."
+        )
+    for side, table in enumerate(survey.tables):
+        table[:] = [ids.union([*table, *(np.arange(s.shape[side]) for s in survey.sources if s.shape)])]
+        if len(table[0]) > MAX_DIMENSION:
+            raise InputError(f"{len(table[0]):,} ids are past the limit of {MAX_DIMENSION:,} rows or columns.")
+    (rows,), (columns,), (spectrum,) = *survey.tables, survey.spectra
+    declared = len(options.declared) > 0
+    if not options.as_is and any(source.positional for source in survey.sources):
+        checks.check_long(rows, columns, spectrum, survey.size)
+    if not options.as_is and not declared:
+        if len(spectrum.values) == 1:
+            raise InputError(
+                f"Every value is {spectrum.values[0]:g}, so there is nothing to learn. "
+                f"Are the right columns in use? ({survey.describe()})"
+            )
+        if survey.ranges:
+            checks.check_scales(survey.ranges[0], spectrum)
+        checks.check_missing_code(spectrum, survey.size)
+    levels = options.declared if declared else spectrum.values[: len(spectrum.values) * spectrum.complete]
+    if levels.dtype != object and (levels % 1 == 0).all() and (abs(levels) < 2**53).all():
+        levels = levels.astype(np.int64)
+    transposed = len(columns) > len(rows)
+    long, short = (columns, rows) if transposed else (rows, columns)
+    return Labels(ids.to_array(long), ids.to_array(short), transposed, levels, declared)
