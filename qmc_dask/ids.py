@@ -102,9 +102,20 @@ def matches(text: Any, pattern: str) -> np.ndarray:
     return to_numpy(pc.match_substring_regex(text, pattern))
 
 
+def as_numbers(column: Any) -> Any:
+    """Plainly written whole numbers as int64, which is far quicker to encode than text. Anything else as it is."""
+    if not (isinstance(column, pa.StringArray | pa.LargeStringArray) and len(column)) or column.null_count:
+        return column
+    lengths = to_numpy(pc.binary_length(column))
+    if lengths.max() > 18 or not pc.all(pc.ascii_is_decimal(column)).as_py():
+        return column
+    padded = to_numpy(pc.starts_with(column, "0")) & (lengths > 1)
+    return column if padded.any() else to_numpy(column.cast(pa.int64()))
+
+
 def code_ids(values: Any) -> Coded:
     """A column of ids, with its distinct values in canonical form."""
-    column = as_column(values)
+    column = as_numbers(as_column(values))
     if isinstance(column, np.ndarray):
         coded = _code_numbers(column)
         return coded if coded.distinct.dtype == np.int64 else _from_numbers(coded, column.dtype)

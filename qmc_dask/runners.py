@@ -5,11 +5,12 @@ import sys
 import time
 import uuid
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from functools import cache, partial
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import dask
@@ -36,7 +37,7 @@ def serial_blas() -> AbstractContextManager[Any]:
 class Runner:
     """Runs tasks on this machine's threads. A result's handle is the result itself."""
 
-    pulse: Callable[[], None] | None = None  # Called before each wave of `each`, which it can end by raising.
+    pulse: Callable[[], None] | None = None  # Called before each result of `each`, which it can end by raising.
 
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None and threads < 1:
@@ -77,20 +78,37 @@ class Runner:
         return DataNode(None, handle)
 
     def each(self, function: Callable[..., R], jobs: Iterable[tuple[Any, ...]]) -> Iterator[R]:
-        """``function(*job)`` for every job, in order. Only one wave of jobs is held at a time."""
-        pending = iter(jobs)
-        while wave := list(islice(pending, self.slots())):
-            if self.pulse:
-                self.pulse()
-            yield from self._wave(function, wave)
+        """``function(*job)`` for every job, in order. Jobs are taken only a little ahead of the tasks."""
+        slots, jobs = self.slots(), iter(jobs)
+        first, running = list(islice(jobs, 2)), deque[Any]()
+        if len(first) == 1 and type(self) is Runner:  # A lone job is spared the trip to a thread.
+            yield function(*_computed(first[0]))
+            return
+        jobs = chain(first, jobs)
+        try:
+            running.extend(self._start(function, job) for job in islice(jobs, slots + 1))
+            while running:
+                if self.pulse:
+                    self.pulse()
+                result = self._finish(running.popleft())
+                running.extend(self._start(function, job) for job in islice(jobs, 1))
+                yield result
+        finally:
+            self._abandon(running)
 
     def roster(self) -> list[str]:
         """Who the workers are. When that changes, blocks are worth placing anew."""
         return []
 
-    def _wave(self, function: Callable[..., R], wave: list[tuple[Any, ...]]) -> list[R]:
-        wave = [tuple(x.compute() if isinstance(x, Delayed) else x for x in job) for job in wave]
-        return [function(*wave[0])] if len(wave) == 1 else self.place([partial(function, *job) for job in wave])
+    def _start(self, function: Callable[..., Any], job: tuple[Any, ...]) -> Any:
+        return _pool(self.threads, os.getpid()).submit(function, *_computed(job))
+
+    def _finish(self, future: Any) -> Any:
+        return future.result()
+
+    def _abandon(self, futures: Iterable[Any]) -> None:
+        """After a failure, let running tasks end, so that none writes into a draft that has been removed."""
+        wait([future for future in futures if not future.cancel()])
 
 
 class ClusterRunner(Runner):
@@ -170,14 +188,21 @@ class ClusterRunner(Runner):
     def roster(self) -> list[str]:
         return list(self.workers())
 
-    def _wave(self, function: Callable[..., R], wave: list[tuple[Any, ...]]) -> list[R]:
-        def argument(x: Any) -> Any:
-            return self.refer(lazy[id(x)]) if isinstance(x, Delayed) else DataNode(None, x)
+    def _start(self, function: Callable[..., Any], job: tuple[Any, ...]) -> Any:
+        given, key = [self.client.compute(x) if isinstance(x, Delayed) else x for x in job], fresh_name(function)
+        arguments = (
+            self.refer(y) if isinstance(x, Delayed) else DataNode(None, x) for x, y in zip(job, given, strict=True)
+        )
+        return self.submit({key: Task(key, function, *arguments)}, [key])
 
-        name = fresh_name(function)
-        lazy = {id(x): self.client.compute(x) for job in wave for x in job if isinstance(x, Delayed)}
-        graph = {(name, i): Task((name, i), function, *map(argument, job)) for i, job in enumerate(wave)}
-        return self.fetch(self.submit(graph, list(graph)))
+    def _finish(self, future: Any) -> Any:
+        return self.fetch(future)[0]
+
+    def _abandon(self, futures: Iterable[Any]) -> None:
+        import distributed
+
+        with suppress(Exception):  # The failure that brought us here is the one to report.
+            distributed.wait([future for (future,) in futures], timeout=10)
 
 
 def choose_runner(threads: int | None = None, client: Any = None) -> Runner:
@@ -192,6 +217,10 @@ def choose_runner(threads: int | None = None, client: Any = None) -> Runner:
         except ValueError:
             client = None
     return Runner(threads) if client is None else ClusterRunner(client)
+
+
+def _computed(job: tuple[Any, ...]) -> list[Any]:
+    return [x.compute() if isinstance(x, Delayed) else x for x in job]
 
 
 def _on_worker(call: Callable[[], R]) -> R:

@@ -184,7 +184,7 @@ def netflix(text: Text, head: bytes, options: Options) -> Source:
 
 def _parse_table(span: Span, form: Format, layout: Layout, options: Options) -> Triples:
     data = span.read()
-    fields, kept = _fields(span, data, form, layout.used)
+    fields, kept = _fields(span, data, form, layout.used, (layout.row, layout.column))
     try:
         return layout.triples(
             lambda k: _as_ids(fields[k], options) if k in (layout.row, layout.column) else fields[k], options
@@ -195,22 +195,22 @@ def _parse_table(span: Span, form: Format, layout: Layout, options: Options) -> 
 
 def _parse_netflix(span: Span, form: Format, options: Options) -> Triples:
     data = re.sub(rb":(?=\r?\n|$)", b":" + b"," * (form.width - 1), span.read())
-    fields, kept = _fields(span, data, form, [0] if options.pairs else [0, 1])
-    first = ids.code_text(fields[0])
-    is_film = ids.matches(first.distinct, ":$")[first.codes]
-    films = np.array([int(name[:-1]) for name in first.distinct.take(first.codes[is_film]).to_pylist()], np.int64)
+    fields, kept = _fields(span, data, form, [0] if options.pairs else [0, 1], (0,))
+    is_film = ids.to_numpy(pc.ends_with(fields[0], ":"))
+    films = np.array([int(name[:-1]) for name in fields[0].filter(is_film).to_pylist()], np.int64)
     entries = np.flatnonzero(~is_film)
-    users = Coded(first.codes[entries], first.distinct).trimmed()
     try:
-        rows = pa.DictionaryArray.from_arrays(users.codes, users.distinct)
+        rows = fields[0].take(entries)
         values = None if options.pairs else fields[1].take(entries)
         return long_triples(rows, films[is_film.cumsum()[entries] - 1], values, None, options)
     except BadCell as fault:
         raise _located(span, data, form, int(kept[entries[fault.position]]), fault.reason) from None
 
 
-def _fields(span: Span, data: bytes, form: Format, used: list[int]) -> tuple[dict[int, Any], Any]:
-    """The used columns as Arrow dictionaries, without blank lines, and the records that were kept."""
+def _fields(
+    span: Span, data: bytes, form: Format, used: list[int], id_fields: tuple[Any, ...]
+) -> tuple[dict[int, Any], Any]:
+    """The used columns as text, without blank lines, and the records that were kept. Values are dictionaries."""
     import pyarrow.csv as arrow
 
     names = [str(k) for k in range(form.width)]
@@ -226,24 +226,29 @@ def _fields(span: Span, data: bytes, form: Format, used: list[int]) -> tuple[dic
             arrow.ParseOptions(delimiter=form.delimiter, invalid_row_handler=on_uneven),
             arrow.ConvertOptions(
                 include_columns=[names[k] for k in used],
-                column_types={names[k]: pa.dictionary(pa.int32(), pa.string()) for k in used},
+                column_types={
+                    names[k]: pa.string() if k in id_fields else pa.dictionary(pa.int32(), pa.string()) for k in used
+                },
             ),
         )
     except pa.ArrowInvalid as error:
         raise _malformed(span, data, form, error) from None
     fields = {k: column.combine_chunks() for k, column in zip(used, table.columns, strict=True)}
     empty = np.True_
-    for column in fields.values():
+    for k in sorted(used, key=lambda k: k in id_fields):
+        column = fields[k].dictionary_encode()
         if not (blanks := ids.matches(column.dictionary, r"^\s*$")).any():
             return fields, range(table.num_rows)
         empty = empty & blanks[ids.to_numpy(column.indices)]
     kept = np.flatnonzero(~empty)
-    return {k: column.take(kept).dictionary_decode() for k, column in fields.items()}, kept
+    return {k: column.take(kept).cast(pa.string()) for k, column in fields.items()}, kept
 
 
 def _as_ids(column: Any, options: Options) -> Any:
     """Ids without the apostrophe that our CSV output puts before a would-be formula."""
-    column = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    if isinstance(numbers := ids.as_numbers(column), np.ndarray):
+        return numbers
+    column = column.dictionary_encode()
     if not options.as_is and (rounded := ids.matches(column.dictionary, r"^[1-9][.,][0-9]{1,5}E\+[1-9][0-9]$")).any():
         reason = "a spreadsheet has rounded the id {}, which merges ids; save that column as text, or give --as-is"
         Coded(ids.to_numpy(column.indices), column.dictionary).refuse(rounded, reason)
@@ -294,13 +299,8 @@ def _sniff(head: bytes, options: Options) -> tuple[Format, list[tuple[int, list[
         grid = [cells for _, cells in records]
         width, share = _usual_width(grid)
         even, known = width >= needed and share > 0.6, layouts.has_known_header(grid, width, options)
-        trials.append(
-            (
-                (even, even and known, width > 1 and share > 0.6, width >= needed, width > 1),
-                Format(separator, width),
-                records,
-            )
-        )
+        merit = even, even and known, width > 1 and share > 0.6, width >= needed, width > 1
+        trials.append((merit, Format(separator, width), records))
     _, form, records = max(trials, key=lambda trial: trial[0])
     return form, records
 

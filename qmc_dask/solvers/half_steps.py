@@ -15,6 +15,7 @@ from . import leave_one_out
 from .priors import COLUMNS, Moments, Prior, turn
 from .problem import Problem
 
+MOMENTUM = 0.2  # The share of its last step that a column repeats while steps are stretched.
 SHARP_PASSES = 5  # Steps that a row takes when the signal is far above the noise.
 
 
@@ -105,6 +106,8 @@ def improve_columns(
     if orders.link.kind == links.LOGIT:
         whitened /= np.maximum(1, np.sqrt(whitened**2 @ stiffness) / LOGIT_STEP)[:, None]
     steps = turn(whitened, basis.T) * easing
+    if orders.stretch > 1:
+        steps[:, : problem.rank] += MOMENTUM * last.vectors[:, : problem.rank]
     return Posterior(means + steps, 1 / diagonal, scales), Steps(steps, np.einsum("jd,jd->j", gradient, steps), damping)
 
 
