@@ -17,8 +17,9 @@ from conftest import SOLVERS, dense, identical, triples
 import qmc_dask
 from benchmarks.processes import Processes, wait_until
 from qmc_dask import FitError, InputError, fit, status, submit
-from qmc_dask.blocks import Blocks, ClusterRunner, Runner
+from qmc_dask.blocks import Blocks
 from qmc_dask.clusters import connect, local_cluster
+from qmc_dask.runners import ClusterRunner, Runner
 
 LONG = {"solver": "variational", "rank": 2, "max_iter": 40, "tol": 0.0}
 

@@ -5,8 +5,8 @@ import pytest
 
 import qmc_dask
 from qmc_dask import RTRMC, fit, likelihoods, synthetic
-from qmc_dask.blocks import Runner
 from qmc_dask.kernels.vectors import pad
+from qmc_dask.runners import Runner
 from qmc_dask.solvers import grassmann
 from qmc_dask.solvers.problem import Problem
 from qmc_dask.solvers.projection import Point, State

@@ -1,0 +1,236 @@
+"""Race the peers: held-out error against time, in one run, with two threads each."""
+
+import itertools
+import statistics
+import tempfile
+
+import click
+import numpy as np
+import pandas as pd
+
+import qmc_dask
+from qmc_dask.clusters import local_cluster
+
+from .harness import (
+    data_option,
+    figure,
+    fresh,
+    netflix_shaped,
+    out_option,
+    peers_at,
+    peers_option,
+    read_split,
+    report,
+    shuffled_arrays,
+    timed,
+)
+
+
+def ours(train, test, **options):
+    """Indexing is timed, and compilation is not: `main` has warmed the kernels."""
+    seconds, model = timed(qmc_dask.fit, train, **options)
+    return {"seconds": seconds, "rmse": model.evaluate(test)["rmse"]}
+
+
+def repeated(run, repeats):
+    results = [run() for _ in range(repeats)]
+    return {name: statistics.median(result[name] for result in results) for name in ("seconds", "rmse")}
+
+
+def climb(name, run, settings, steps, target=0.0, repeats=1):
+    """For each setting, raise the number of iterations until the target is reached."""
+    for setting in settings:
+        for step in steps:
+            result = repeated(lambda: run(step, **setting), repeats)  # noqa: B023
+            yield {
+                "who": name,
+                "settings": " ".join(f"{k}={v}" for k, v in setting.items()),
+                "iterations": step,
+            } | result
+            if result["rmse"] <= target:
+                break
+
+
+def variational(train, test, **options):
+    return lambda steps, rank: ours(train, test, solver="variational", rank=rank, max_iter=steps, **options)
+
+
+def rival(peer, name):
+    return lambda steps, **setting: peer(name, epochs=steps, **setting)
+
+
+def duel(lines, who, target, task):
+    """Each side's quickest run to the target."""
+    table = pd.DataFrame(lines).query("rmse <= @target").sort_values("seconds")
+    we, they = (table[table["who"] == name].iloc[0] for name in ("qmc_dask", who))
+    return {
+        "task": task,
+        "peer": who,
+        "rmse": target,
+        "peer_s": they.seconds,
+        "ours_s": we.seconds,
+        "ratio": they.seconds / we.seconds,
+        "peer's settings": f"{they.settings}, {they.iterations}",
+        "our settings": f"{we.settings}, {we.iterations}",
+    }
+
+
+def grid(**choices):
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def warm_up():
+    qmc_dask.fit(shuffled_arrays(netflix_shaped(10**6).data.to_frame()), solver="variational", max_iter=10)
+
+
+@click.group(help=__doc__)
+def main():
+    warm_up()
+
+
+@main.command()
+@data_option
+@peers_option
+@out_option
+def movielens(data, peers, out):
+    """MovieLens 1M against LIBMF, cmfrec, Spark ALS and myFM, with the plot."""
+    train, test = map(shuffled_arrays, read_split(data, "ml-1m"))
+    with peers_at(peers) as peer:
+        peer.share_split(train, test)
+        lines = list(
+            climb(
+                "LIBMF",
+                rival(peer, "libmf"),
+                grid(rank=[32, 48, 64], l2=[0.04, 0.045]),
+                range(5, 11),
+                0.845,
+                3,
+            )
+        )
+        lines += climb("qmc_dask", variational(train, test), grid(rank=[14, 30]), range(2, 7), 0.845, 7)
+        lines += climb("qmc_dask", variational(train, test), grid(rank=[30]), [6, 8, 12], repeats=3)
+        default = repeated(lambda: ours(train, test), 5)
+        lines += [
+            {"who": "qmc_dask", "settings": "default"} | default,
+            {"who": "qmc_dask", "settings": "gibbs"} | ours(train, test, solver="gibbs"),
+        ]
+        lines += climb("LIBMF", rival(peer, "libmf"), grid(rank=[32], l2=[0.055], eta=[0.05]), [20, 40])
+        lines += climb("cmfrec", rival(peer, "cmfrec"), grid(rank=[32], l2=[10.0, 20.0]), [2, 4, 10])
+        lines += climb("Spark ALS", rival(peer, "spark"), grid(rank=[32], l2=[0.07]), [5, 25])
+    with peers_at(peers) as peer:
+        peer.share_split(train, test)
+        curve = peer("myfm", rank=32, epochs=200, target=0.825)["curve"]
+    lines += [
+        {"who": "myFM", "settings": "rank=32, who rated what", "iterations": k + 1} | point
+        for k, point in enumerate(curve)
+    ]
+    table = report(out, "race-movielens-runs", lines)
+    duels = [
+        duel(lines, who, 0.845, "MovieLens 1M")
+        for who in table.query("rmse <= 0.845")["who"].unique()
+        if who != "qmc_dask"
+    ]
+    against = [line for line in lines if line["who"] == "myFM" or line["settings"] == "default"]
+    report(
+        out, "race-movielens", [*duels, duel(against, "myFM", max(0.825, curve[-1]["rmse"]), "MovieLens 1M, default")]
+    )
+    with figure(out / "race.png", width=7) as (plot,):
+        for who, runs in table.sort_values("seconds").groupby("who"):
+            front = runs[runs["rmse"] <= runs["rmse"].cummin()]
+            plot.semilogx(
+                front["seconds"],
+                front["rmse"],
+                ".-",
+                label=who,
+                **({"color": "k", "linewidth": 2} if who == "qmc_dask" else {}),
+            )
+        plot.set(title="MovieLens 1M on two cores", xlabel="seconds", ylabel="held-out RMSE", ylim=(0.812, 0.875))
+        plot.xaxis.set_major_formatter("{x:g}")
+        plot.legend(frameon=False)
+
+
+def at_their_best(lines):
+    """Within 0.0005 of the peer's lowest error, so that it is not charged for epochs that gain nothing."""
+    best = min(line["rmse"] for line in lines)
+    quickest = min((line for line in lines if line["rmse"] <= best + 0.0005), key=lambda line: line["seconds"])
+    return best, [*lines, quickest | {"rmse": best}]
+
+
+@main.command()
+@peers_option
+@out_option
+def synthetic(peers, out):
+    """10M Netflix-shaped ratings: LIBMF from arrays in memory, and Spark ALS against a two-worker cluster."""
+    runs, duels = [], []
+    for heavy in (True, False):
+        task, parts = "10M ratings" + ", heavy tails" * heavy, netflix_shaped(10**7, heavy_tails=heavy).data.split(0.02)
+        train, test = (shuffled_arrays(part.to_frame()) for part in parts)
+        with peers_at(peers) as peer:
+            peer.share_split(train, test)
+            best, lines = at_their_best(
+                list(climb("LIBMF", rival(peer, "libmf"), grid(rank=[32], l2=[0.03, 0.04, 0.05]), [8, 14, 24]))
+            )
+            lines += climb("qmc_dask", variational(train, test), grid(rank=[14, 30]), range(3, 30), best)
+            duels.append(duel(lines, "LIBMF", best, task))
+            runs += [line | {"task": task} for line in lines]
+            if not heavy:
+                best, lines = at_their_best(
+                    list(climb("Spark ALS", rival(peer, "spark"), grid(rank=[32], l2=[0.05, 0.07]), [10]))
+                )
+    with tempfile.TemporaryDirectory() as folder, local_cluster(2):
+        stored = parts[0].save(f"{folder}/train.zarr")
+        qmc_dask.fit(stored, solver="variational", max_iter=2)
+        lines += climb("qmc_dask", variational(stored.stored.url, test), grid(rank=[14, 30]), range(3, 30), best, 3)
+    report(out, "race-synthetic-runs", runs + [line | {"task": "cluster"} for line in lines])
+    report(out, "race-synthetic", [*duels, duel(lines, "Spark ALS", best, "10M ratings, two workers")])
+
+
+def _from_store(train, test, steps):
+    warm_up()
+    return ours(train, test, solver="variational", rank=30, max_iter=steps)
+
+
+@main.command()
+@peers_option
+@out_option
+def netflix(peers, out):
+    """100M Netflix-shaped ratings at rank 30: from a store on disk, against LIBMF from memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        paths = f"{folder}/train.zarr", f"{folder}/test.zarr"
+        parts = netflix_shaped(10**8).data.split(0.01, paths=paths)
+        lines = []
+        with peers_at(peers) as peer:
+            peer.share_split(*(shuffled_arrays(part.to_frame().astype(np.int32)) for part in parts))
+            for l2, epochs in [(0.02, 8), (0.02, 20), (0.015, 12)]:
+                lines.append(
+                    {"who": "LIBMF", "settings": f"rank=32 l2={l2}", "iterations": epochs}
+                    | peer("libmf", rank=32, l2=l2, epochs=epochs)
+                )
+        best, lines = at_their_best(lines)
+        curve = []  # An untimed run finds how many iterations it takes.
+        qmc_dask.fit(
+            paths[0],
+            solver="variational",
+            rank=30,
+            validation=paths[1],
+            max_iter=30,
+            callback=lambda line: curve.append(line) or line["validation_rmse"] <= best,
+        )
+        lines.append(
+            {"who": "qmc_dask", "settings": "rank=30", "iterations": len(curve)}
+            | fresh(_from_store, *paths, len(curve))
+        )
+    report(out, "race-netflix-runs", lines)
+    # LIBMF's wrapper never frees its copy of the data, so only its first run's peak counts.
+    report(
+        out,
+        "race-netflix",
+        [
+            duel(lines, "LIBMF", best, "100M ratings")
+            | {"peer_mb": lines[0]["peak_mb"], "ours_mb": lines[-1]["peak_mb"]}
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Large inputs in bounded memory: ingest of 100M ratings, and a fit of a billion."""
+
+import tempfile
+from pathlib import Path
+
+import click
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+import qmc_dask
+from qmc_dask import synthetic
+from qmc_dask.kernels.block import join
+
+from .harness import fresh, netflix_shaped, out_option, report, timed
+
+PLAIN = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+
+
+def write_csv(block, path, text):
+    """Shuffled, and with gaps between the users' ids."""
+    rows = block.rows * 5 + 6
+    with open(path, "wb") as file:
+        file.write(b"user,item,rating\n")
+        for some in np.array_split(np.random.default_rng(0).permutation(block.size).astype(np.uint32), 20):
+            ids = [pa.array(side[some]) for side in (rows, block.columns)]
+            ids = (
+                [
+                    pc.binary_join_element_wise(name, side.cast(pa.string()), "")
+                    for name, side in zip("ui", ids, strict=True)
+                ]
+                if text
+                else ids
+            )
+            pyarrow.csv.write_csv(pa.table([*ids, block.levels[some] + 1], list("abc")), file, PLAIN)
+
+
+def write_netflix(block, path):
+    films = block.transposed(int(block.columns.max()) + 1)
+    with open(path, "wb") as file:
+        for film in range(films.height):
+            one = films.cut(film, film + 1)
+            file.write(b"%d:\n" % (film + 1))
+            pyarrow.csv.write_csv(
+                pa.table([one.columns * 5 + 6, one.levels + 1, pa.repeat("2005-03-02", one.size)], list("abc")),
+                file,
+                PLAIN,
+            )
+
+
+def _ingest(source):
+    qmc_dask.ingest(synthetic.ratings(300, 200, 5000).data.to_frame(), f"{source}.zarr", force=True)
+    seconds, data = timed(qmc_dask.ingest, source, f"{source}.zarr", force=True)
+    stored = sum(path.stat().st_size for path in Path(f"{source}.zarr").rglob("*") if path.is_file())
+    return {"seconds": seconds, "ns per rating": 1e9 * seconds / len(data), "bytes per rating": stored / len(data)}
+
+
+def _pandas(source):
+    return {"seconds": timed(pd.read_csv, source)[0]}
+
+
+def _fit(path, rank, iterations, limit):
+    seconds, model = timed(qmc_dask.fit, path, solver="variational", rank=rank, max_iter=iterations, memory_limit=limit)
+    each = np.median(np.diff([line["seconds"] for line in model.history]))
+    return {
+        "seconds": seconds,
+        "iterations": iterations,
+        "ns per rating and pass": 1e9 * each / len(qmc_dask.Observations.open(path)),
+        "loss": model.history[-1]["loss"],
+    }
+
+
+@click.group(help=__doc__)
+def main():
+    pass
+
+
+@main.command()
+@out_option
+def ingest(out):
+    lines = []
+    for size in (10**7, 10**8):
+        block = join(list(netflix_shaped(size).data.chunks))
+        writers = {
+            "shuffled CSV": lambda *x: write_csv(*x, False),
+            "text ids": lambda *x: write_csv(*x, True),
+            "Netflix layout": write_netflix,
+        }
+        for name, write in list(writers.items())[: 3 if size == 10**8 else 1]:
+            with tempfile.TemporaryDirectory() as folder:
+                write(block, source := f"{folder}/ratings.txt")
+                lines.append({"ratings": size, "input": name} | fresh(_ingest, source))
+                if name == "shuffled CSV":
+                    lines[-1]["times pandas.read_csv"] = lines[-1]["seconds"] / fresh(_pandas, source)["seconds"]
+    report(out, "volume-ingest", lines)
+
+
+@main.command()
+@out_option
+@click.option("--iterations", default=5)
+def billion(out, iterations):
+    """Streamed under a limit of 4 GB, beside a tenth of the rows held in memory; and a wide matrix at rank 100."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/data.zarr"
+        synthetic.ratings(200_000, 100_000, 5_000_000, path=path)
+        lines = [{"ratings": "5M in 200,000 × 100,000, rank 100"} | fresh(_fit, path, 100, 12, None)]
+        for size, name, steps, limit in [
+            (10**8, "100M in memory", iterations, None),
+            (10**9, "1,000M streamed", iterations, "4GB"),
+        ]:
+            netflix_shaped(size, path, force=True)
+            lines.append({"ratings": name} | fresh(_fit, path, 30, steps, limit))
+    report(out, "volume-billion", lines)
+
+
+if __name__ == "__main__":
+    main()
