@@ -62,10 +62,36 @@ def measure(data, workers):
     }
 
 
+def steadiness(data):
+    """Memory, round time and the scheduler's tasks should not grow with the number of rounds."""
+    lines, times = [], []
+
+    def mark(line):
+        times.append(line["seconds"])
+        if line["iteration"] in (99, 499):
+            memory = psutil.Process().memory_info().rss + sum(
+                client.run(lambda: psutil.Process().memory_info().rss).values()
+            )
+            held = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+            lines.append(
+                {
+                    "round": line["iteration"],
+                    "seconds": np.median(np.diff(times[-50:])),
+                    "MB in all": memory / 1e6,
+                    "tasks": held,
+                }
+            )
+
+    with local_cluster(2) as client:
+        qmc_dask.fit(data, solver="variational", rank=6, max_iter=500, tol=0.0, callback=mark)
+    return lines
+
+
 @click.command(help=__doc__)
 @out_option
 def main(out):
     small = synthetic.ratings(4_000, COLUMNS, 100_000).data
+    report(out, "costs-steadiness", steadiness(synthetic.ratings(600, 300, 20_000).data))
     table = report(out, "costs-measured", [measure(small, workers) for workers in (2, 4, 8, 16)])
     per_task = np.polyfit(table["tasks"], table["seconds"], 1)[0]
     history = qmc_dask.fit(

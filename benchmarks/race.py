@@ -146,7 +146,7 @@ def movielens(data, peers, out):
             )
         plot.set(title="MovieLens 1M on two cores", xlabel="seconds", ylabel="held-out RMSE", ylim=(0.812, 0.875))
         plot.xaxis.set_major_formatter("{x:g}")
-        plot.legend(frameon=False)
+        plot.legend(frameon=False, loc="lower left")
 
 
 def at_their_best(lines):

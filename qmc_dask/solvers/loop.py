@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from .. import storage
 from ..blocks import Blocks
 from ..display import progress_bar, say
@@ -107,6 +109,10 @@ class Loop:
 
     def _outcome(self, stopped: bool) -> Outcome:
         state, history, converged, best = self.progress
+        if (
+            self.problem.streamed
+        ):  # Memory is short, and the allocator still holds the room of the state before this one.
+            pa.system_memory_pool().release_unused()
         factors = best.factors if best else self.solver.factors(self.problem, state)
         if not all(math.isfinite(side.means.sum(dtype=float)) for side in factors[:2]):
             raise FitError("The fit broke down: its factors are not finite. Check any sigma or thresholds given.")
