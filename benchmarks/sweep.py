@@ -165,7 +165,7 @@ def on_a_cluster(frame, folder):
     "--scale",
     "scales",
     multiple=True,
-    default=[5_000, 300_000],
+    default=[5_000, 200_000],
     show_default=True,
     help="Observations; may be repeated.",
 )

@@ -63,7 +63,9 @@ def connect(
     given = {name: path for name, path in files.items() if path}
     try:
         security = distributed.Security(require_encryption=True, **given) if given else None
-        return distributed.Client(scheduler, scheduler_file=scheduler_file, security=security, timeout=CONNECT_SECONDS)
+        return distributed.Client(
+            scheduler, scheduler_file=scheduler_file, security=security, timeout=CONNECT_SECONDS, set_as_default=False
+        )
     except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise FitError(
             f"Cannot connect to the scheduler {redact(scheduler or scheduler_file or '')}: {redact(str(error))}\nCheck "

@@ -17,7 +17,7 @@ class Shelved(NamedTuple):
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         system, path = storage.filesystem(self.url)
         size = self.dtype.itemsize
-        content = b"" if start == stop else system.cat_file(path, start * size, stop and stop * size)
+        content = b"" if start == stop else system.cat_file(path, start=start * size, end=stop and stop * size)
         return np.frombuffer(bytearray(content), self.dtype)
 
 

@@ -124,7 +124,10 @@ def test_an_interrupted_fit_resumes_when_rerun(cli, parts, number):
     parts[0].save("data.zarr")
     arguments = ["fit", "data.zarr", "m.zarr", "--solver", "gibbs", "--rank", "2", "--draws", "160"]
     with subprocess.Popen(
-        [sys.executable, "-m", "qmc_dask", *arguments, "--checkpoint-every", "0"], stderr=subprocess.PIPE, text=True
+        [sys.executable, "-m", "qmc_dask", *arguments, "--checkpoint-every", "0.2"],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
     ) as process:
         while not Path("m.zarr.checkpoint").exists() and process.poll() is None:
             time.sleep(0.02)

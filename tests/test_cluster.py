@@ -46,7 +46,7 @@ def client(processes):
     processes.kill(*processes.workers[2:])
     while len(processes.workers) < 2:
         processes.add_worker()
-    with connect(processes.address) as connected:
+    with connect(processes.address) as connected, connected.as_current():
         wait_until(
             lambda: set(connected.run(os.getpid, on_error="ignore").values()) == {w.pid for w in processes.workers}
         )
@@ -96,7 +96,9 @@ def test_a_worker_killed_in_round_five_and_one_that_joins(client, processes, sto
     assert identical(fit(store, callback=meddle, **LONG), direct)
 
 
-def test_more_workers_bring_more_tasks(client, processes, store, direct):
+def test_more_workers_bring_more_tasks(client, processes, store, direct, monkeypatch):
+    monkeypatch.setattr("qmc_dask.solvers.problem.LEAST_TASK", 1000)
+
     def meddle(line):
         if line["iteration"] == 12:
             processes.add_worker()

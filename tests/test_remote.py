@@ -57,7 +57,8 @@ def flags(bucket, tmp_path_factory):
         subprocess.run([script, "stop", folder], env=environment, check=True)
 
 
-def test_ingest_fit_submit_and_predict_on_s3_over_tls(bucket, flags, parts, cli):
+def test_ingest_fit_submit_and_predict_on_s3_over_tls(bucket, flags, parts, cli, monkeypatch):
+    monkeypatch.setattr("qmc_dask.readers.text.PIECE_BYTES", 30_000)  # So that workers read ranges of the file.
     quick = "--solver=variational", "--rank=2", "--max-iter=4"
     parts[0].to_frame().to_csv(f"{bucket}/ratings.csv", index=False)
     cli("ingest", f"{bucket}/ratings.csv", f"{bucket}/data.zarr", *flags)

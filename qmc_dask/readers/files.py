@@ -55,7 +55,7 @@ class File(NamedTuple):
 
     def read(self, offset: int, length: int) -> bytes:
         try:
-            return bytes(self.system.cat_file(self.path, offset, offset + length))
+            return bytes(self.system.cat_file(self.path, start=offset, end=offset + length))
         except OSError as error:
             raise InputError(
                 f"{self.name} cannot be read on {platform.node()}. Every worker must reach it by this path."

@@ -1,6 +1,8 @@
 """The one loop: stopping, progress, history, validation, checkpoints and changes of workers, for every solver."""
 
+import ctypes
 import math
+import platform
 import signal
 import threading
 import time
@@ -9,8 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-
-import pyarrow as pa
 
 from .. import storage
 from ..blocks import Blocks
@@ -109,10 +109,8 @@ class Loop:
 
     def _outcome(self, stopped: bool) -> Outcome:
         state, history, converged, best = self.progress
-        if (
-            self.problem.streamed
-        ):  # Memory is short, and the allocator still holds the room of the state before this one.
-            pa.system_memory_pool().release_unused()
+        if self.problem.streamed and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)  # Memory is short, and the allocator still holds an old state's room.
         factors = best.factors if best else self.solver.factors(self.problem, state)
         if not all(math.isfinite(side.means.sum(dtype=float)) for side in factors[:2]):
             raise FitError("The fit broke down: its factors are not finite. Check any sigma or thresholds given.")
