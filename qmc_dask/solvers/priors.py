@@ -17,7 +17,7 @@ ROWS, COLUMNS = -1, -2  # Each side's pinned lane.
 FLOOR = 1e-7  # Added to eigenvalues, as a share of the largest, so that an unused dimension stays invertible.
 BIAS_BASE = 0.02  # The scale of the hyperprior on the variance of the biases.
 OCTAVES = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128])  # Features from one of these to the next share a prior variance.
-SHAPES = np.geomspace(2.0, 1e4, 600)  # Those that the scales' prior may take, from loosest to tightest.
+SHAPES = np.geomspace(8.0, 1e4, 600)  # Of the scales' prior. Looser ones let a factor devote itself to one column.
 _GAMMA_CONSTANTS = np.array([shape * math.log(shape) - math.lgamma(shape) for shape in SHAPES])
 
 
