@@ -50,7 +50,7 @@ def cmfrec(data, rank, epochs, l2, implicit=True):
 
     rows, columns, values = data["triples"].T
     matrix = sp.coo_matrix((values, (rows.astype(np.int32), columns.astype(np.int32))), shape=data["shape"])
-    model = CMF(k=rank, niter=epochs, lambda_=l2, add_implicit_features=implicit, w_implicit=0.5)
+    model = CMF(k=rank, niter=epochs, lambda_=l2, scale_lam=True, add_implicit_features=implicit, w_implicit=0.5)
     model.set_params(
         nthreads=THREADS, use_float=True, finalize_chol=False, precompute_for_predictions=False, verbose=False
     )

@@ -88,6 +88,36 @@ def main():
     warm_up()
 
 
+def sprint(peer, train, test):
+    """Every quick way that LIBMF or we have to RMSE 0.845."""
+    lines = list(
+        climb(
+            "LIBMF",
+            rival(peer, "libmf"),
+            grid(rank=[32, 48, 64], l2=[0.04, 0.045]),
+            range(5, 11),
+            0.845,
+            3,
+        )
+    )
+    lines += climb("qmc_dask", variational(train, test), grid(rank=[14, 30]), range(2, 7), 0.845, 7)
+    return lines
+
+
+@main.command()
+@data_option
+@peers_option
+@out_option
+def libmf(data, peers, out):
+    """MovieLens 1M against the fastest peer alone, which takes half a minute."""
+    train, test = map(shuffled_arrays, read_split(data, "ml-1m"))
+    with peers_at(peers) as peer:
+        peer.share_split(train, test)
+        lines = sprint(peer, train, test)
+    report(out, "race-libmf-runs", lines)
+    report(out, "race-libmf", [duel(lines, "LIBMF", 0.845, "MovieLens 1M")])
+
+
 @main.command()
 @data_option
 @peers_option
@@ -97,17 +127,7 @@ def movielens(data, peers, out):
     train, test = map(shuffled_arrays, read_split(data, "ml-1m"))
     with peers_at(peers) as peer:
         peer.share_split(train, test)
-        lines = list(
-            climb(
-                "LIBMF",
-                rival(peer, "libmf"),
-                grid(rank=[32, 48, 64], l2=[0.04, 0.045]),
-                range(5, 11),
-                0.845,
-                3,
-            )
-        )
-        lines += climb("qmc_dask", variational(train, test), grid(rank=[14, 30]), range(2, 7), 0.845, 7)
+        lines = sprint(peer, train, test)
         lines += climb("qmc_dask", variational(train, test), grid(rank=[30]), [6, 8, 12], repeats=3)
         default = repeated(lambda: ours(train, test), 5)
         lines += [
@@ -115,8 +135,8 @@ def movielens(data, peers, out):
             {"who": "qmc_dask", "settings": "gibbs"} | ours(train, test, solver="gibbs"),
         ]
         lines += climb("LIBMF", rival(peer, "libmf"), grid(rank=[32], l2=[0.055], eta=[0.05]), [20, 40])
-        lines += climb("cmfrec", rival(peer, "cmfrec"), grid(rank=[32], l2=[10.0, 20.0]), [2, 4, 10])
-        lines += climb("Spark ALS", rival(peer, "spark"), grid(rank=[32], l2=[0.07]), [5, 25])
+        lines += climb("cmfrec", rival(peer, "cmfrec"), grid(rank=[32], l2=[0.05, 0.08]), [2, 4, 10])
+        lines += climb("Spark ALS", rival(peer, "spark"), grid(rank=[32], l2=[0.07]), [5, 15])
     with peers_at(peers) as peer:
         peer.share_split(train, test)
         curve = peer("myfm", rank=32, epochs=200, target=0.825)["curve"]
@@ -146,7 +166,7 @@ def movielens(data, peers, out):
             )
         plot.set(title="MovieLens 1M on two cores", xlabel="seconds", ylabel="held-out RMSE", ylim=(0.812, 0.875))
         plot.xaxis.set_major_formatter("{x:g}")
-        plot.legend(frameon=False, loc="lower left")
+        plot.legend(frameon=False, loc="upper right")
 
 
 def at_their_best(lines):

@@ -99,7 +99,7 @@ def ingest(out):
 
 @main.command()
 @out_option
-@click.option("--iterations", default=5)
+@click.option("--iterations", default=3)
 def billion(out, iterations):
     """Streamed under a limit of 4 GB, beside a tenth of the rows held in memory; and a wide matrix at rank 100."""
     with tempfile.TemporaryDirectory() as folder:
