@@ -172,7 +172,9 @@ class ClusterRunner(Runner):
 
         while True:
             try:
-                distributed.wait(handles, timeout=2)
+                for future in handles:
+                    if not future.done():
+                        future.exception(timeout=2)
                 return list(self.client.gather(handles))
             except TimeoutError:
                 self.workers()
@@ -199,10 +201,9 @@ class ClusterRunner(Runner):
         return self.fetch(future)[0]
 
     def _abandon(self, futures: Iterable[Any]) -> None:
-        import distributed
-
-        with suppress(Exception):  # The failure that brought us here is the one to report.
-            distributed.wait([future for (future,) in futures], timeout=10)
+        for (future,) in futures:
+            with suppress(Exception):  # The failure that brought us here is the one to report.
+                future.exception(timeout=10)
 
 
 def choose_runner(threads: int | None = None, client: Any = None) -> Runner:

@@ -172,6 +172,7 @@ def test_warm_start_matches_by_id(solver):
     assert warm.evaluate(test)["rmse"] < 1.01 * cold.evaluate(test)["rmse"]
     if solver.name not in ("gibbs", "log-barrier"):  # Those two run another solver before their first iteration.
         assert lines["warm"][0]["validation_rmse"] < lines["cold"][0]["validation_rmse"]
+    if solver.name in ("variational", "rtrmc"):  # Algorithm 1 has to grow its spare column again.
         assert len(fit(train, rank=4, solver=solver, init=old).history) < len(fit(train, rank=4, solver=solver).history)
 
 

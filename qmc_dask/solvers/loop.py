@@ -48,7 +48,7 @@ class Loop:
         history, stopped = self.progress.history, False
         self.started -= history[-1]["seconds"] if history else 0
         bar = progress_bar(self.solver.name, " iterations", self.show, initial=len(history))
-        with bar, self._saving_if_interrupted():
+        with bar, self._saving_if_interrupted() as signals:
             while not (self.progress.converged or stopped) and len(self.progress.history) < self.max_iter:
                 self.progress = self._iterate()
                 record = self.progress.history[-1]
@@ -57,6 +57,8 @@ class Loop:
                 if self.checkpoint and time.monotonic() >= self.checkpoint.due:
                     self._save()
                 stopped = bool(self.callback and self.callback(dict(record)) is True)
+                if signals:
+                    raise _interruption(signals[0])
                 self._follow_workers()
             if self.checkpoint and (stopped or self.checkpoint.final):
                 self._save()
@@ -135,22 +137,33 @@ class Loop:
         return True
 
     @contextmanager
-    def _saving_if_interrupted(self) -> Iterator[None]:
-        """States are immutable, so the last complete one is intact wherever Ctrl-C or SIGTERM strikes."""
+    def _saving_if_interrupted(self) -> Iterator[list[int]]:
+        """Give a list that Ctrl-C or SIGTERM is noted in, so that the loop can end between iterations.
+
+        An exception raised at once could strike while a lock is held. A second signal is not put off, and
+        since states are immutable, the last whole one is intact wherever it strikes.
+        """
+        usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
         ours = self.checkpoint and threading.current_thread() is threading.main_thread()
-        ours = ours and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        if ours:
-            signal.signal(signal.SIGTERM, _exit)
+        taken, received = [number for number in usual if ours and signal.getsignal(number) == usual[number]], []
+
+        def note(number: int, frame: Any) -> None:
+            received.append(number)
+            if len(received) > 1:
+                raise _interruption(number)
+
+        for number in taken:
+            signal.signal(number, note)
         try:
-            yield
+            yield received
         except (KeyboardInterrupt, SystemExit):
             if self.checkpoint and self._save():
                 say(f"Saved a checkpoint after iteration {len(self.progress.history)}. Run again to resume.", self.show)
             raise
         finally:
-            if ours:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for number in taken:
+                signal.signal(number, usual[number])  # type: ignore[arg-type]
 
 
-def _exit(number: int, frame: Any) -> None:
-    raise SystemExit(128 + number)
+def _interruption(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -82,7 +82,7 @@ class ProjectedGradient(Solver):
         rows, columns = (random_factors(problem, side, size) for side in (0, 1))
         if problem.init:
             left, right, _, link = points.earlier_factors(problem, link, problem.rank + 1)
-            rows, columns = left + 1e-6 * rows, right + 1e-6 * columns
+            rows, columns = left + 0.1 * rows, right + 0.1 * columns
         blank = State(
             problem.spread(Rows(rows, 0 * rows)), Rows(columns, 0 * columns), link, alpha, 0.0, 0.0, np.empty(0), 0.0
         )
