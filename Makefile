@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/qmc-dask demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
