@@ -154,17 +154,20 @@ def movielens(data, out):
 
 @main.command()
 @out_option
-def large(out):
+@click.option(
+    "--lam", default=0.05, show_default=True, help="Fixed, since cross-validation takes some ten times as long."
+)
+def large(out, lam):
     """10,000 × 10,000 from a store on two workers, and the cost of the barrier and of the infinity norm."""
     lines, likelihood = [], synthetic.paper_likelihood(5)
     with tempfile.TemporaryDirectory() as folder:
         data, truth = synthetic.quantized(10_000, 10_000, 10, p=0.05, path=f"{folder}/data.zarr")
-        for solver in SOLVERS.values():
+        for solver in (qmc_dask.ProjectedGradient(), qmc_dask.LogBarrier(lam=lam)):
             with local_cluster(2) as client:
                 seconds, model = timed(qmc_dask.fit, data, rank=10, solver=solver, likelihood=likelihood)
                 peak = max(peak_mb(), *client.run(peak_mb).values())
             error = truth.error(model.row_factors, model.column_factors) ** 2
-            lines.append({"measure": solver, "seconds": seconds, "relative MSE": error, "peak_mb": peak})
+            lines.append({"measure": solver.name, "seconds": seconds, "relative MSE": error, "peak_mb": peak})
         block = data.reader(0, 10_000)()
     left, right = (np.pad(side, ((0, 0), (0, 1))) for side in (model.row_factors, model.column_factors))
 
