@@ -1,8 +1,10 @@
 """Every feature beside its floor, on inputs that nothing was tuned to, through each interface."""
 
+import re
 import subprocess
 import sys
 import tempfile
+from functools import cache, partial
 from pathlib import Path
 
 import click
@@ -16,6 +18,8 @@ from qmc_dask import synthetic
 from qmc_dask.clusters import local_cluster
 
 from .harness import out_option, report, timed
+
+QUICK_GZIP = {"method": "gzip", "compresslevel": 1}
 
 
 def inputs(scale):
@@ -39,42 +43,36 @@ def inputs(scale):
 
 
 def best(function):
-    """The quicker of two calls, since the first may have to load or compile kernels."""
-    return min(timed(function)[0] for _ in range(2))
+    """The quicker of two calls, since the first may have to load or compile kernels. A call may time itself."""
+    runs = [timed(function) for _ in range(2)]
+    return min(result if isinstance(result, float) else seconds for seconds, result in runs)
 
 
 def readers(frame, folder):
     """Against the library call that merely parses the file."""
     wide, sheet = frame.pivot(index="row", columns="column", values="value"), frame[:20_000]
     matrix = scipy.sparse.coo_array((frame["value"], (frame["row"], frame["column"])))
-    cases = {
-        "a.csv": (lambda p: frame.to_csv(p, index=False), pd.read_csv),
-        "a.csv.gz": (
-            lambda p: frame.to_csv(p, index=False, compression={"method": "gzip", "compresslevel": 1}),
-            pd.read_csv,
-        ),
-        "a.dat": (
-            lambda p: p.write_text(frame.to_csv(index=False).replace(",", "::")),
-            lambda p: pd.read_csv(p, sep=":"),
-        ),
-        "a.txt": (
-            lambda p: p.write_text(frame.to_csv(index=False).replace(",", "  ")),
-            lambda p: pd.read_csv(p, sep=r"\s+"),
-        ),
+
+    def separated(separator, path):
+        path.write_text(frame.to_csv(index=False).replace(",", separator))
+
+    cases = {  # How each file is written, and parsed.
+        "a.csv": (partial(frame.to_csv, index=False), pd.read_csv),
+        "a.csv.gz": (partial(frame.to_csv, index=False, compression=QUICK_GZIP), pd.read_csv),
+        "a.dat": (partial(separated, "::"), partial(pd.read_csv, sep=":")),
+        "a.txt": (partial(separated, "  "), partial(pd.read_csv, sep=r"\s+")),
         "a.parquet": (frame.to_parquet, pd.read_parquet),
-        "a.xlsx": (lambda p: sheet.to_excel(p, index=False), lambda p: pd.read_excel(p, engine="calamine")),
+        "a.xlsx": (partial(sheet.to_excel, index=False), partial(pd.read_excel, engine="calamine")),
         "a.mtx": (lambda p: scipy.io.mmwrite(p, matrix), lambda p: scipy.io.mmread(p).tocsr()),
         "a.npz": (lambda p: scipy.sparse.save_npz(p, matrix), lambda p: scipy.sparse.load_npz(p).tocsr()),
         "a.npy": (lambda p: np.save(p, wide.to_numpy()), lambda p: np.nonzero(np.isfinite(np.load(p)))),
         "wide.csv": (wide.to_csv, pd.read_csv),
+        "wide, 100 lines.csv": (wide.T.to_csv, pd.read_csv),
+        "wide.parquet": (wide.to_parquet, lambda p: np.nonzero(np.isfinite(pd.read_parquet(p).to_numpy()))),
     }
     for name, (write, parse) in cases.items():
-        write(folder / name)
-        yield (
-            f"read {name}",
-            lambda n=name: qmc_dask.ingest(folder / n, wide=n == "wide.csv"),
-            lambda n=name, parse=parse: parse(folder / n),
-        )
+        write(path := folder / name)
+        yield f"read {name}", partial(qmc_dask.ingest, path, wide="wide" in name), partial(parse, path)
     quick = {"solver": "variational", "max_iter": 10}
     yield (
         "complete",
@@ -83,24 +81,27 @@ def readers(frame, folder):
     )
 
 
+def iteration(data, **options):
+    """The mean time of the second and third iterations."""
+    first, *_, last = qmc_dask.fit(data, max_iter=3, **options).history
+    return (last["seconds"] - first["seconds"]) / 2
+
+
 def solvers(data, frame, rank):
-    """Three iterations, against three pairs of SciPy's sparse products, the least that a pass could do."""
+    """An iteration, against one pair of SciPy's sparse products, the least that a pass could do."""
     codes = [frame[side].factorize()[0] for side in ("row", "column")]
     matrix = scipy.sparse.csr_array((frame["value"].astype(float), codes))
     right = np.ones((matrix.shape[1], rank))
-    cases = [("variational", name) for name in ("probit", "logit", "gaussian")] + [
-        ("gibbs", "probit"),
-        ("gibbs", "logit"),
-    ]
-    cases += [("rtrmc", "gaussian"), ("rtrmc", "probit"), ("projected-gradient", "probit")]
-    cases += [(qmc_dask.LogBarrier(lam=0.1), "probit")] * (data.n_rows * data.n_columns < 30 * len(data) and rank < 100)
-    for solver, likelihood in cases:
-        options = {"solver": solver, "likelihood": likelihood, "rank": rank, "max_iter": 3}
-        yield (
-            f"fit {getattr(solver, 'name', solver)} {likelihood}",
-            lambda o=options: qmc_dask.fit(data, **o),
-            lambda: [matrix.T @ (matrix @ right) for _ in range(3)],
-        )
+
+    def products():
+        return matrix.T @ (matrix @ right)
+
+    # The barrier visits every entry of the matrix, so it is left out where few are observed.
+    barrier = [qmc_dask.LogBarrier(lam=0.1)] * (data.n_rows * data.n_columns < 10 * len(data) and rank < 100)
+    for solver in ["variational", "gibbs", "rtrmc", "projected-gradient", *barrier]:
+        for likelihood in ("probit", "logit", "gaussian"):
+            call = partial(iteration, data, solver=solver, likelihood=likelihood, rank=rank)
+            yield f"{getattr(solver, 'name', solver)} {likelihood}", call, products
 
 
 def uses(data, frame, rank, folder):
@@ -139,66 +140,77 @@ def commands(frame, folder):
 
     frame.to_csv(folder / "a.csv", index=False)
     floor = run("-c", "import numba, dask, zarr, pyarrow, pandas; pandas.read_csv('a.csv')")
-    lines = ["ingest a.csv d.zarr", "split d.zarr t.zarr u.zarr", "fit d.zarr m.zarr --solver variational --max-iter 3"]
-    lines += ["predict m.zarr a.csv -o o.csv", "recommend m.zarr d.zarr -o o.csv", "report m.zarr u.zarr -o o.html"]
-    for line in [*(f"{line} --force" for line in lines), "evaluate m.zarr a.csv", "info d.zarr"]:
-        yield line.split()[0], run("-m", "qmc_dask", *line.split()), floor
+    frame[:1_000].assign(row="new").to_csv(folder / "new.csv", index=False)
+    lines = {
+        "ingest": "a.csv d.zarr --force",
+        "info": "d.zarr",
+        "split": "d.zarr t.zarr u.zarr --force",
+        "fit": "d.zarr m.zarr --solver variational --max-iter 3 --force",
+        "evaluate": "m.zarr a.csv",
+        "predict": "m.zarr a.csv -o o.csv --force",
+        "recommend": "m.zarr d.zarr -o o.csv --force",
+        "recommend --fold-in": "new.csv m.zarr --row new",
+        "report": "m.zarr u.zarr -o o.html --force",
+    }
+    for command, arguments in lines.items():
+        yield command, run("-m", "qmc_dask", *command.split(), *arguments.split()), floor
+    yield (
+        "complete",
+        run("-m", "qmc_dask", "complete", "wide.csv", "--solver", "variational", "--max-iter", "10"),
+        run("-c", "import numba, dask, zarr, pyarrow, pandas; print(pandas.read_csv('wide.csv').to_csv())"),
+    )
 
 
 def on_a_cluster(frame, folder):
-    """Against the same call on threads."""
+    """Two worker processes, against the same call on two threads."""
     stored = qmc_dask.ingest(frame, folder / "c.zarr", force=True)
-    calls = {"ingest": lambda **where: qmc_dask.ingest(folder / "a.csv", folder / "e.zarr", force=True, **where)}
+    calls = {"ingest": partial(qmc_dask.ingest, folder / "a.csv", folder / "e.zarr", force=True)}
     for solver in ("variational", "gibbs", "rtrmc", "projected-gradient"):
-        calls[f"fit {solver}"] = lambda solver=solver, **where: qmc_dask.fit(
-            stored, solver=solver, rank=10, max_iter=3, **where
-        )
+        calls[solver] = partial(iteration, stored, solver=solver, rank=10)
+
+    def job():
+        paths = Path(tempfile.mkdtemp(dir=folder))
+        qmc_dask.submit(stored, paths / "m.zarr", job=paths / "job", solver="variational")
+        assert qmc_dask.status(paths / "job", wait=True)["state"] == "done"
+
     with local_cluster(2) as client:
         for name, call in calls.items():
-            call(client=client)
-            yield name, lambda call=call: call(client=client), lambda call=call: call(threads=2)
+            yield name, partial(call, client=client), partial(call, threads=2)
+        yield (
+            "job",
+            job,
+            lambda: qmc_dask.fit(stored, solver="variational", threads=2).save(folder / "m.zarr", force=True),
+        )
+
+
+def groups(scale, folder):
+    """Each is an interface, the kind of input, and its cases: a feature, our call and the floor's."""
+    made = inputs(scale)
+    yield "Python", "tall, 2 levels", readers(made["tall, 2 levels"][0], folder)
+    for kind, (frame, rank) in made.items():
+        data = qmc_dask.ingest(frame)
+        yield "Python", kind, solvers(data, frame, rank)
+        yield "Python", kind, uses(data, frame, rank, folder)
+    yield "command", kind, commands(frame, folder)
+    yield "cluster", kind, on_a_cluster(frame, folder)
 
 
 @click.command(help=__doc__)
 @out_option
-@click.option(
-    "--scale",
-    "scales",
-    multiple=True,
-    default=[5_000, 200_000],
-    show_default=True,
-    help="Observations; may be repeated.",
-)
-def main(out, scales):
-    lines = []
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+@click.option("--scale", "scales", multiple=True, default=[20_000, 2_000_000], help="Observations; may be repeated.")
+@click.option("--only", default="", help="Only the features whose names match this regular expression.")
+def main(out, scales, only):
+    lines, floor_of = [], cache(best)
+    with tempfile.TemporaryDirectory() as folder:
         for scale in scales:
-            made = inputs(scale)
-            groups = [("Python", "tall, 2 levels", readers(made["tall, 2 levels"][0], folder))]
-            for kind, (frame, rank) in made.items():
-                data = qmc_dask.ingest(frame)
-                groups += [
-                    ("Python", kind, solvers(data, frame, rank)),
-                    ("Python", kind, uses(data, frame, rank, folder)),
+            for interface, kind, cases in groups(scale, Path(folder)):
+                about = {"size": scale, "interface": interface, "input": kind}
+                lines += [
+                    about | {"feature": feature, "seconds": best(ours), "floor": floor_of(floor)}
+                    for feature, ours, floor in cases
+                    if re.search(only, feature)
                 ]
-            groups += [("command", kind, commands(frame, folder)), ("cluster", kind, on_a_cluster(frame, folder))]
-            for interface, kind, cases in groups:
-                floors = {}
-                for feature, ours, floor in cases:
-                    floors[floor] = floors.get(floor) or best(floor)
-                    lines.append(
-                        {
-                            "size": scale,
-                            "interface": interface,
-                            "input": kind,
-                            "feature": feature,
-                            "seconds": best(ours),
-                            "floor": floors[floor],
-                        }
-                    )
-    table = pd.DataFrame(lines).eval("ratio = seconds / floor")
-    report(out, "sweep", table)
+    report(out, "sweep", pd.DataFrame(lines).eval("ratio = seconds / floor"))
 
 
 if __name__ == "__main__":

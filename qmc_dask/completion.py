@@ -94,13 +94,8 @@ def complete(
 
 
 def _kind(name: str) -> str:
-    return (
-        "parquet"
-        if name.lower().endswith(outputs.PARQUET)
-        else "workbook"
-        if name.lower().endswith(readers.WORKBOOKS)
-        else "text"
-    )
+    kinds = {"parquet": files.PARQUET, "workbook": files.WORKBOOKS}
+    return next((kind for kind, suffixes in kinds.items() if name.lower().endswith(suffixes)), "text")
 
 
 def _fill_frame(frame: Any, filler: Filler) -> Any:
@@ -170,7 +165,7 @@ def _fill_text(file: files.File, filler: Filler, out: storage.Location | None) -
     records = ["".join(raw[start:stop]) for start, stop in zip((0, *ends), ends, strict=False)]
     for k, change in changes.items():
         records[k] = _rewritten(records[k], form.separator, change, comma)
-    if file.suffix in readers.WORKBOOKS:
+    if file.suffix in files.WORKBOOKS:
         return _sheet_as_csv("".join(records), "\t" if str(out).lower().endswith(".tsv") else ",")
     return "".join(records).encode(text.encoding, errors="surrogateescape")
 

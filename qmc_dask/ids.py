@@ -129,9 +129,10 @@ def code_ids(values: Any) -> Coded:
 
 
 def canonical(text: Any) -> Ids:
-    """Strings as whole numbers if all are, and otherwise as text in which "196.0" reads "196"."""
+    """Strings as whole numbers if all are, and otherwise as text in which "196.0" reads "196" and accents are composed."""
     whole = matches(text, WHOLE)
     if not whole.all():
+        text = text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFC")
         text = pc.replace_substring_regex(text, r"^(0|-?[1-9][0-9]*)\.0+$", r"\1")
         whole = matches(text, WHOLE)
     try:

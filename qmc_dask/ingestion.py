@@ -66,7 +66,7 @@ def ingest(
         if draft and isinstance(runner, ClusterRunner):
             check_cluster(runner, f"{draft.folder}/zarr.json")
         spill = f"{draft.folder}/spill" if draft else None
-        survey = read(readers.sources(source, reading, runner.slots()), runner, spill, progress)
+        survey = read(readers.sources(source, reading, runner.slots()), runner, reading.wide, spill, progress)
         data = _assemble(survey, settle(survey, reading), runner, draft, progress)
         if spill:
             storage.remove(spill)

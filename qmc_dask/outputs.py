@@ -17,9 +17,8 @@ from fsspec.utils import infer_compression
 
 from . import ids, storage
 from .errors import StorageError
+from .readers.files import PARQUET
 from .runners import Runner
-
-PARQUET = (".parquet", ".pq", ".parq")
 
 
 def check_file(path: storage.Location | None, force: bool, inputs: Iterable[Any] = ()) -> None:

@@ -67,7 +67,7 @@ class Survey:
         return self.sources[0].description + f" (and {others:,} more file{'s' * (others > 1)})" * (others > 0)
 
 
-def read(sources: Iterable[Source], runner: Runner, spill: str | None, progress: bool | None) -> Survey:
+def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: str | None, progress: bool | None) -> Survey:
     survey = Survey()
 
     def jobs() -> Iterator[tuple[Any, ...]]:
@@ -80,10 +80,10 @@ def read(sources: Iterable[Source], runner: Runner, spill: str | None, progress:
                 batch.append(piece)
                 size += piece.size
                 if size >= PIECE // 2:
-                    yield (spill and f"{spill}/parsed{number}", source.wide, batch[:-1], piece.parse, *piece.arguments)
+                    yield (spill and f"{spill}/parsed{number}", wide, batch[:-1], piece.parse, *piece.arguments)
                     batch, number, size = [], number + 1, 0
         if batch:
-            yield spill and f"{spill}/parsed{number}", source.wide, batch[:-1], piece.parse, *piece.arguments
+            yield spill and f"{spill}/parsed{number}", wide, batch[:-1], piece.parse, *piece.arguments
 
     with progress_bar("Reading", " entries", progress, unit_scale=True) as bar:
         for parsed in runner.each(_parse, jobs()):
@@ -135,7 +135,9 @@ def settle(survey: Survey, options: Options) -> Labels:
             raise InputError(f"{len(table[0]):,} ids are past the limit of {MAX_DIMENSION:,} rows or columns.")
     (rows,), (columns,), (spectrum,) = *survey.tables, survey.spectra
     declared = len(options.declared) > 0
-    if not options.as_is and any(source.positional for source in survey.sources):
+    checks.check_order(survey.sources)
+    guessed = [source.layout for source in survey.sources if source.layout and source.layout.positional]
+    if guessed and not options.as_is and survey.size >= (3 if guessed[0].has_header else 8):
         checks.check_long(rows, columns, spectrum, survey.size)
     if not options.as_is and not declared:
         if len(spectrum.values) == 1:

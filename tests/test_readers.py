@@ -419,3 +419,85 @@ def test_any_table_in_any_layout_order_and_pieces(tmp_path, layout, seed):
             patch.setattr(f"qmc_dask.{name}", 8)
         patch.setattr(text, "PIECE_BYTES", 160)
         assert triples(ingest(source, folder / "out.zarr" if stored else None, wide=wide, as_is=True)) == table
+
+
+@pytest.mark.parametrize("pattern", ["u{},{},{}\n", "{},{},{:.1f}\n", "{},{},{},964982703\n"])
+def test_pandas_numbered_header_is_no_observation(read, pattern):
+    header = ",".join(map(str, range(pattern.count(",") + 1))) + "\n"
+    assert triples(read(spell(pattern, header))) == triples(read(spell(pattern)))
+    assert triples(read(pd.DataFrame(LINES).to_csv())) == CLEAN
+
+
+def test_a_numbered_header_that_could_be_an_observation(read):
+    content = spell("{},{},{}\n", "0,1,2\n")
+    with pytest.raises(InputError, match="--header or --no-header"):
+        read(content)
+    assert triples(read(content, header=True)) == CLEAN
+    assert triples(read(content, header=False)) == CLEAN | {("0", "1"): 2}
+
+
+@pytest.mark.parametrize(
+    ("content", "n"),
+    [("user,title\nann,Up\n", 1), ("Name,Show\nann,Up\n", 1), ("ann,Up\nbo,Heat\n", 2), ("who,what\n7,8\n", 1)],
+)
+def test_headers_of_pairs(read, content, n):
+    assert len(read(content, pairs=True, as_is=True)) == n
+
+
+@pytest.mark.parametrize("content", ["ann,Up\nbo,1917\n", "new,new\n1,2\n3,4\n"])
+def test_a_first_pair_is_never_dropped_on_a_guess(read, content):
+    with pytest.raises(InputError, match="--header or --no-header"):
+        read(content, pairs=True, as_is=True)
+
+
+@pytest.mark.parametrize("size", [600, 20_000])
+@pytest.mark.parametrize("codes", [(98, 99), (-99, 99), (-9, -8, -7)])
+def test_several_missing_codes_among_real_values(size, codes):
+    values = np.random.default_rng(0).uniform(0, 5, size)
+    values[::10] = np.resize(codes, size // 10)
+    source = np.arange(size) // 30, np.arange(size) % 30, values
+    with pytest.raises(InputError, match="--missing"):
+        ingest(source)
+    assert len(ingest(source, missing=codes)) == size - size // 10
+
+
+@pytest.mark.parametrize("content", ["id,q1,q2\n1,5,2\n2,1,3\n", "respondent,calm,glad\n11,3,4\n12,5,1\n13,1,5\n"])
+def test_a_short_wide_table_does_not_pass_as_long(read, content):
+    with pytest.raises(InputError, match="--wide"):
+        read(content)
+
+
+def test_an_accent_is_one_id_however_it_is_encoded(read):
+    assert triples(read("Jos\u00e9,x,1\nJose\u0301,y,2\n")) == {("José", "x"): 1, ("José", "y"): 2}
+
+
+def test_a_part_without_the_header_is_not_read_in_another_order(tmp_path):
+    (tmp_path / "a.csv").write_text("movie,user,rating\n31,1,4\n")
+    (tmp_path / "b.csv").write_text("52,7,3\n")
+    with pytest.raises(InputError, match="disagree on the order"):
+        ingest(tmp_path)
+    assert triples(ingest(tmp_path, row=2, column=1, value=3)) == {("1", "31"): 4, ("7", "52"): 3}
+
+
+@pytest.mark.parametrize("keys", [["item"], ["rating", "user"], ["year"]])
+def test_partitioned_parquet(tmp_path, keys):
+    frame = pd.DataFrame(LINES, columns=["user", "item", "rating"]).assign(year=[2020, 2021] * 3)
+    frame.to_parquet(tmp_path / "set", partition_cols=keys)
+    assert triples(ingest(tmp_path / "set")) == triples(ingest(tmp_path / "set/**/*.parquet")) == CLEAN
+
+
+def test_partitioned_text_is_refused(tmp_path):
+    (tmp_path / "item=3").mkdir()
+    (tmp_path / "item=3" / "part.csv").write_text("user,rating,votes\n1,4,7\n2,5,8\n")
+    with pytest.raises(InputError, match="folder's name"):
+        ingest(tmp_path)
+
+
+def test_a_large_row_group_is_read_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr("qmc_dask.readers.tables.PIECE", 2)
+    frame = pd.DataFrame(LINES, columns=["user", "item", "rating"])
+    frame.to_parquet(tmp_path / "good.parquet")
+    frame.assign(user=[*"abcd", "", "f"]).to_parquet(tmp_path / "bad.parquet")
+    assert triples(ingest(tmp_path / "good.parquet")) == CLEAN
+    with pytest.raises(InputError, match="record 5"):
+        ingest(tmp_path / "bad.parquet")

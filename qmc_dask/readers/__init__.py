@@ -13,11 +13,11 @@ from ..errors import InputError
 from ..ids import BadCell, Coded
 from ..observations import Labels, Observations
 from . import files, matrices, tables, text
+from .headers import role_of
 from .options import Options
 from .triples import PIECE, Piece, Source, Triples, code_values, without_missing
 
 __all__ = ["Options", "Piece", "Source", "Triples", "is_location", "is_stored", "sources", "stream"]
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 
 
 def is_location(data: Any) -> bool:
@@ -82,7 +82,7 @@ def stream(data: Any, options: Options, runner: Any, then: Any = None) -> Iterat
 
 def as_text(file: files.File, options: Options) -> tuple[text.Text, Options]:
     """A text file, or a workbook's sheet as one, and the options that then apply."""
-    if file.suffix in WORKBOOKS:
+    if file.suffix in files.WORKBOOKS:
         return text.Text(tables.workbook(file, options), "utf-8"), replace(options, separator="\t")
     return text.Text.of(file, options), options
 
@@ -100,10 +100,13 @@ def _file(file: files.File, options: Options, tasks: int) -> Source:
 
 
 def _recognise(file: files.File, options: Options, tasks: int) -> Source:
-    if file.suffix in (".parquet", ".pq", ".parq"):
+    if file.suffix in files.PARQUET:
         return tables.parquet(file, options)
     if file.suffix in (".npy", ".npz"):
         return matrices.numpy_file(file, options, tasks)
+    named = (options.row, options.column, options.value)
+    if keys := [key for key, _ in file.partition if key in named or role_of(key) in ("row", "column", "value")]:
+        raise InputError(f"Its column {keys[0]!r} is only in its folder's name, which is read for Parquet alone.")
     content, options = as_text(file, options)
     head = content.head()
     if not head.strip(b" \t\r\n,;"):

@@ -8,9 +8,9 @@ import numpy as np
 from .. import ids
 from ..errors import MAX_LEVELS, InputError
 from ..kernels import assembly
-from .triples import Triples
+from .triples import Source, Triples
 
-ENDS = 4
+ENDS = 4  # Of real values, so many are kept at each end. All but one of them could be codes for no answer.
 
 
 class Spectrum(NamedTuple):
@@ -25,9 +25,10 @@ class Spectrum(NamedTuple):
         values, counts = (triples.values.distinct, assembly.count(triples.values.codes, len(triples.values.distinct)))
         values, counts = values[counts > 0], counts[counts > 0]
         if len(values) > 4096 and assembly.encode(values, MAX_LEVELS) is None:
-            low, high = values.min(), values.max()
-            inner = values[(values > low) & (values < high)]
-            ends = (values <= inner.min()) | (values >= inner.max())
+            inner = values
+            for _ in range(ENDS):
+                inner = inner[(inner > inner.min()) & (inner < inner.max())]
+            ends = (values < inner.min()) | (values > inner.max())
             return cls.merge([cls(values[ends], counts[ends], False)])
         return cls.merge([cls(values, counts, True)])
 
@@ -74,18 +75,14 @@ class Ranges(NamedTuple):
 def check_missing_code(spectrum: Spectrum, size: int) -> None:
     """A frequent value, or a few, far from all the others is usually a code for "no answer"."""
     values, counts, complete = spectrum
-    # Of real values only the ends are known, so only the outermost can be told to stand apart.
-    for k in range(1, len(values)) if complete else (1, len(values) - 1):
+    for k in range(1, len(values)):
         gap = values[k] - values[k - 1]
         for odd, rest in [(slice(k, None), slice(None, k)), (slice(None, k), slice(k, None))]:
-            if (
-                len(values[odd]) > min(3 if complete else 1, len(values[rest]))
-                or len(values[rest]) < 2
-                or (values[odd] % 1).any()
-            ):
+            few = len(values[odd]) < ENDS and len(values[rest]) >= max(2, len(values[odd]))
+            if not few or (values[odd] % 1).any():
                 continue
             # With a code at each end, the other one must not count towards the span.
-            inner = [values[rest]] + [values[rest][1:], values[rest][:-1]] * (len(values[rest]) > 3 and complete)
+            inner = [values[rest]] + [values[rest][1:], values[rest][:-1]] * (len(values[rest]) > 3)
             apart = any(gap >= np.ptp(x) and (gap > 3 * np.diff(x).max() or not complete) for x in inner)
             if apart and counts[odd].sum() >= max(2, size / 1000):
                 codes = ",".join(f"{x:g}" for x in values[odd])
@@ -132,8 +129,20 @@ def check_long(row_ids: ids.Ids, column_ids: ids.Ids, spectrum: Spectrum, size: 
         return bool(spectrum.values[0] - 1 <= side[0] and side[-1] <= spectrum.values[-1] + 1)
 
     one_each, crowded = (len(row_ids) == size, like_values(row_ids) and size > 2 * len(row_ids) * len(column_ids))
-    if size >= 8 and like_values(column_ids) and (one_each or crowded):
+    if like_values(column_ids) and (one_each or crowded):
         raise InputError(
             "The second column looks like answers and not like ids. If the table has one line per row and one "
             "column per item, give --wide. If it is long, name its columns with --row, --column and --value."
+        )
+
+
+def check_order(sources: Sequence[Source]) -> None:
+    """When a table was cut into files, only the first may have its header, and the others must not be guessed at."""
+    long = [(source, source.layout) for source in sources if source.layout and not source.layout.items]
+    named = next((source for source, x in long if x.has_header and (x.row, x.column) != (0, 1)), None)
+    guessed = next((source for source, x in long if x.positional and not x.has_header), None)
+    if named and guessed and len(named.layout.names) == len(guessed.layout.names):  # type: ignore[union-attr]
+        raise InputError(
+            f"Two files disagree on the order of their columns. {named.description}; but {guessed.description}. "
+            "Give each file a header, or give the positions with --row, --column and --value."
         )

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
@@ -18,6 +19,8 @@ from fsspec.utils import infer_compression
 from .. import storage
 from ..errors import InputError, QMCError
 
+PARQUET = (".parquet", ".pq", ".parq")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 _NOT_DATA = re.compile(r"(^|/)([._]|~\$|(readme|license|licence)(\.\w+)?$)", re.IGNORECASE)
 _DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
@@ -28,6 +31,7 @@ class File(NamedTuple):
     name: str  # As shown to the user.
     size: int
     content: bytes | None = None  # For text made in memory, as from a workbook.
+    partition: tuple[tuple[str, str], ...] = ()  # Columns that its folders' names hold, as in ``item=17/``.
 
     @property
     def compression(self) -> str | None:
@@ -79,17 +83,19 @@ def expand(location: storage.Location) -> list[File]:
         return [File(system, path, shown, system.size(path) or 0)]
     is_folder = system.isdir(path)
     found = system.find(path, detail=True) if is_folder else system.glob(path, detail=True)
-    inner = {name: name[len(path) :].lstrip("/") if is_folder else posixpath.basename(name) for name in sorted(found)}
+    root = path if is_folder else posixpath.dirname(re.split(r"[*?[]", path)[0])
+    base = shown if is_folder else posixpath.dirname(re.split(r"[*?[]", shown)[0])
+    inner = {name: name[len(root) :].lstrip("/") for name in sorted(found) if found[name]["type"] != "directory"}
     files = [
-        File(
-            system,
-            name,
-            posixpath.join(shown if is_folder else posixpath.dirname(shown), part),
-            found[name]["size"] or 0,
-        )
+        File(system, name, posixpath.join(base, part), found[name]["size"] or 0, partition=_partition(part))
         for name, part in inner.items()
-        if found[name]["type"] != "directory" and not _NOT_DATA.search(part)
+        if not _NOT_DATA.search(part)
     ]
     if not files:
         raise InputError(f"{shown} holds no files." if is_folder else f"{shown} does not exist.")
     return files
+
+
+def _partition(path: str) -> tuple[tuple[str, str], ...]:
+    pairs = re.findall(r"([^/=]+)=([^/]*)/", path)
+    return tuple((unquote(name), unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "")) for name, value in pairs)

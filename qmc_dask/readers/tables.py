@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -44,15 +45,13 @@ def dask_frame(lazy: Any, options: Options) -> Source:
 
 
 def parquet(file: File, options: Options) -> Source:
-    import pyarrow.parquet as pq
-
-    with file.open() as stream:
-        reader = pq.ParquetFile(stream)
-        head = next(reader.iter_batches(100), None)
-        sizes = [reader.metadata.row_group(k).num_rows for k in range(reader.num_row_groups)]
+    with _parquet_reader(file) as reader:
+        head, metadata = next(reader.iter_batches(100), None), reader.metadata
     if head is None:
         return Source("empty", [])
-    layout = _arrow_layout(head, reader.schema_arrow, options)
+    head = _with_partition(head, file)
+    layout = _arrow_layout(head, head.schema, options)
+    sizes = [metadata.row_group(k).num_rows for k in range(metadata.num_row_groups)]
     return _source("Parquet", layout, _row_groups(file, sizes, head.column_names, layout, options))
 
 
@@ -116,22 +115,46 @@ def _spelled(column: Any) -> list[str]:
 
 
 def _source(kind: str, layout: Layout, pieces: Any) -> Source:
-    return Source(f"{kind}, {layout.describe()}", pieces, wide=bool(layout.items), positional=layout.positional)
+    return Source(f"{kind}, {layout.describe()}", pieces, layout=layout)
 
 
-def _row_groups(file: File, sizes: list[int], names: list[str], layout: Layout, options: Options) -> Iterator[Piece]:
-    start, across = 0, max(1, len(layout.items))
-    for group, size in enumerate(sizes):
-        yield Piece(_parse_group, (file, group, names, layout, options, start), size * across)
-        start += size
-
-
-def _parse_group(file: File, group: int, names: list[str], layout: Layout, options: Options, start: int) -> Triples:
+@contextmanager
+def _parquet_reader(file: File) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     with file.open() as stream:
-        table = pq.ParquetFile(stream).read_row_group(group, [names[k] for k in layout.used], use_threads=False)
-    return _parse({k: table[names[k]] for k in layout.used}, layout, options, file.name, start)
+        yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+
+
+def _with_partition(table: Any, file: File) -> Any:
+    for name, value in file.partition:
+        if name not in table.column_names:
+            table = table.append_column(name, pa.repeat(value, table.num_rows))
+    return table
+
+
+def _row_groups(file: File, sizes: list[int], names: list[str], layout: Layout, options: Options) -> Iterator[Piece]:
+    """Tasks read their own row groups. One that is too large for a task is cut here, and travels in parts."""
+    start, across, used = 0, max(1, len(layout.items)), {k: names[k] for k in layout.used}
+    for group, size in enumerate(sizes):
+        parts: Iterable[Any] = [group] if size * across <= 2 * PIECE else _batches(file, group, used, PIECE // across)
+        for part in parts:
+            height = size if isinstance(part, int) else part.num_rows
+            yield Piece(_parse_group, (file, part, used, layout, options, start), height * across)
+            start += height
+
+
+def _batches(file: File, group: int, used: dict[int, str], height: int) -> Iterator[Any]:
+    with _parquet_reader(file) as reader:
+        yield from reader.iter_batches(max(1, height), [group], list(used.values()), use_threads=False)
+
+
+def _parse_group(file: File, part: Any, used: dict[int, str], layout: Layout, options: Options, start: int) -> Triples:
+    if isinstance(part, int):
+        with _parquet_reader(file) as reader:
+            part = reader.read_row_group(part, list(used.values()), use_threads=False)
+    table = _with_partition(part, file)
+    return _parse({k: table[name] for k, name in used.items()}, layout, options, file.name, start)
 
 
 def _parse_partition(part: Any, layout: Layout, options: Options, number: int) -> Triples:

@@ -16,9 +16,10 @@ import pyarrow.compute as pc
 from .. import ids
 from ..errors import MAX_LINE_BYTES, InputError
 from ..ids import BadCell, Coded
-from . import layout as layouts
+from . import headers
 from .files import File
-from .layout import Grid, Layout
+from .headers import Grid
+from .layout import Layout, choose
 from .options import Options
 from .triples import Piece, Source, Triples, long_triples
 
@@ -143,9 +144,9 @@ class Table(NamedTuple):
     def of(cls, text: Text, head: bytes, options: Options) -> "Table":
         form, records = _sniff(head, options)
         grid = [cells for _, cells in records]
-        above, header = layouts.find_header(grid, form.width, options)
+        above, header = headers.find_header(grid, form.width, options)
         sample = [cells for cells in grid[above:] if any(cells)]
-        layout = layouts.choose(header, sample, form.width, options)
+        layout = choose(header, sample, form.width, options)
         return cls(text, form, layout, records[above - 1][0] if above else 0)
 
     def source(self, options: Options) -> Source:
@@ -157,7 +158,7 @@ class Table(NamedTuple):
         titles = self.skip - self.layout.has_header
         facts = [self.text.encoding] * (self.text.encoding != "utf-8") + [f"separated by {separator}"]
         facts += [f"{titles} line{'s' * (titles > 1)} skipped at the top"] * (titles > 0) + [self.layout.describe()]
-        return Source(", ".join(facts), pieces, wide=bool(self.layout.items), positional=self.layout.positional)
+        return Source(", ".join(facts), pieces, layout=self.layout)
 
 
 def is_netflix(head: bytes) -> bool:
@@ -217,7 +218,7 @@ def _fields(
 
     def on_uneven(row: Any) -> str:
         lines = (cells for _, cells in form.records(row.text.encode()))
-        return "skip" if all(not any(cells) or layouts.is_comment(cells) for cells in lines) else "error"
+        return "skip" if all(not any(cells) or headers.is_comment(cells) for cells in lines) else "error"
 
     try:
         table = arrow.read_csv(
@@ -263,7 +264,7 @@ def _located(span: Span, data: bytes, form: Format, record: int, reason: str) ->
 
 def _malformed(span: Span, data: bytes, form: Format, error: Exception) -> InputError:
     for line, cells in form.records(data):
-        if len(cells) != form.width and any(cells) and not layouts.is_comment(cells):
+        if len(cells) != form.width and any(cells) and not headers.is_comment(cells):
             return _at_line(
                 span, data, line, f"expected {form.width} fields, as in the other lines, but found {len(cells)}"
             )
@@ -298,7 +299,7 @@ def _sniff(head: bytes, options: Options) -> tuple[Format, list[tuple[int, list[
         records = list(Format(separator, 0).records(head))
         grid = [cells for _, cells in records]
         width, share = _usual_width(grid)
-        even, known = width >= needed and share > 0.6, layouts.has_known_header(grid, width, options)
+        even, known = width >= needed and share > 0.6, headers.has_known_header(grid, width, options)
         merit = even, even and known, width > 1 and share > 0.6, width >= needed, width > 1
         trials.append((merit, Format(separator, width), records))
     _, form, records = max(trials, key=lambda trial: trial[0])
@@ -306,7 +307,7 @@ def _sniff(head: bytes, options: Options) -> tuple[Format, list[tuple[int, list[
 
 
 def _usual_width(grid: Grid) -> tuple[int, float]:
-    widths = Counter(len(cells) for cells in grid if any(cells) and not layouts.is_comment(cells)) or Counter([1])
+    widths = Counter(len(cells) for cells in grid if any(cells) and not headers.is_comment(cells)) or Counter([1])
     width = max(widths, key=lambda width: (widths[width] * (1 if width > 1 else 0.25), width))
     return width, widths[width] / widths.total()
 

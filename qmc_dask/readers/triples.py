@@ -1,7 +1,7 @@
 """What every reader yields: pieces that parse to (row, column, value) triples."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,9 @@ from ..errors import MAX_LEVELS, InputError
 from ..ids import BadCell, Coded
 from ..kernels import assembly
 from .options import Options, number
+
+if TYPE_CHECKING:
+    from .layout import Layout
 
 PIECE = 2_000_000  # Entries that one task parses.
 NONE = np.empty(0, np.float32)
@@ -52,8 +55,7 @@ class Source(NamedTuple):
     description: str
     pieces: Iterable[Piece]
     shape: tuple[int, int] | None = None  # For a matrix, whose ids are positions.
-    wide: bool = False
-    positional: bool = False  # Whether a long table's columns were taken by position, unasked.
+    layout: "Layout | None" = None  # For a table.
     expected: int | None = None  # Entries that a header promises.
 
 
