@@ -44,11 +44,13 @@ def median_time(function, repeats=5):
 
 
 def peak_mb(process="self"):
-    """Linux's high-water mark, which unlike `getrusage` is not inherited from the parent."""
+    """Linux's high-water mark in millions of bytes, which unlike `getrusage` is not inherited from the parent."""
     status = Path(f"/proc/{process}/status")
     if not status.exists():
-        return psutil.Process(None if process == "self" else process).memory_info().rss / 2**20
-    return next(int(line.split()[1]) for line in status.read_text().splitlines() if line.startswith("VmHWM")) / 1024
+        return psutil.Process(None if process == "self" else process).memory_info().rss / 1e6
+    return (
+        next(int(line.split()[1]) for line in status.read_text().splitlines() if line.startswith("VmHWM")) * 1024 / 1e6
+    )
 
 
 def _measured(function, arguments):
@@ -82,8 +84,18 @@ def shuffled_arrays(frame):
 class Peers:
     """The peers' process. They are given indices ready made; our own indexing is always timed."""
 
-    def __init__(self, process, folder):
-        self.process, self.folder, self.shared = process, Path(folder), 0
+    def __init__(self, python, folder):
+        self.python, self.folder, self.shared, self.process = python, Path(folder), 0, None
+
+    def stop(self):
+        if self.process:
+            self.process.communicate()
+        self.process = None
+
+    def restarting(self, peer, **options):
+        """As a call, in a process that has run nothing else."""
+        self.stop()
+        return self(peer, **options)
 
     def share(self, **arrays):
         self.shared += 1
@@ -102,6 +114,10 @@ class Peers:
         self.share(triples=triples, test_pairs=pairs, test_values=test[2], shape=shape, mean=train[2].mean())
 
     def __call__(self, peer, **options):
+        if not self.process:
+            with open(self.folder / "log", "w") as log:
+                command, pipe = [self.python, Path(__file__).with_name("peers.py")], subprocess.PIPE
+                self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
         print(
             json.dumps({"peer": peer, "data": str(self.path), "options": options}), file=self.process.stdin, flush=True
         )
@@ -112,10 +128,11 @@ class Peers:
 
 @contextmanager
 def peers_at(python):
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
-        command = [python, Path(__file__).with_name("peers.py")]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True) as process:
-            yield Peers(process, folder)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield (peers := Peers(python, folder))
+        finally:
+            peers.stop()
 
 
 def machine():

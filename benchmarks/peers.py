@@ -8,7 +8,6 @@ import contextlib
 import functools
 import json
 import os
-import resource
 import sys
 import time
 
@@ -45,12 +44,13 @@ def libmf(data, rank, epochs, l2, eta=0.1):
     return {"seconds": seconds, "rmse": rmse(data, model.predict(np.asfortranarray(data["test_pairs"])))}
 
 
-def cmfrec(data, rank, epochs, l2, implicit=True):
+def cmfrec(data, rank, epochs, l2, implicit):
     from cmfrec import CMF
 
     rows, columns, values = data["triples"].T
     matrix = sp.coo_matrix((values, (rows.astype(np.int32), columns.astype(np.int32))), shape=data["shape"])
-    model = CMF(k=rank, niter=epochs, lambda_=l2, scale_lam=True, add_implicit_features=implicit, w_implicit=0.5)
+    model = CMF(k=rank, niter=epochs, lambda_=l2, scale_lam=True, add_implicit_features=implicit > 0)
+    model.set_params(w_implicit=implicit or 1)
     model.set_params(
         nthreads=THREADS, use_float=True, finalize_chol=False, precompute_for_predictions=False, verbose=False
     )
@@ -234,8 +234,4 @@ if __name__ == "__main__":
         request = json.loads(line)
         with contextlib.redirect_stdout(sys.stderr):
             answer = globals()[request["peer"]](load(request["data"]), **request["options"])
-        print(
-            json.dumps(answer | {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}),
-            file=answers,
-            flush=True,
-        )
+        print(json.dumps(answer), file=answers, flush=True)

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import tempfile
+from functools import partial
 
 import click
 import numpy as np
@@ -34,7 +35,7 @@ def ours(train, test, **options):
 
 def repeated(run, repeats):
     results = [run() for _ in range(repeats)]
-    return {name: statistics.median(result[name] for result in results) for name in ("seconds", "rmse")}
+    return {name: statistics.median(result[name] for result in results) for name in results[0]}
 
 
 def climb(name, run, settings, steps, target=0.0, repeats=1):
@@ -72,7 +73,7 @@ def duel(lines, who, target, task):
         "ratio": they.seconds / we.seconds,
         "peer's settings": f"{they.settings}, {they.iterations}",
         "our settings": f"{we.settings}, {we.iterations}",
-    }
+    } | ({"peer_mb": they.peak_mb, "ours_mb": we.peak_mb} if we.notna()["peak_mb"] else {})
 
 
 def grid(**choices):
@@ -88,20 +89,16 @@ def main():
     warm_up()
 
 
-def sprint(peer, train, test):
-    """Every quick way that LIBMF or we have to RMSE 0.845."""
-    lines = list(
-        climb(
-            "LIBMF",
-            rival(peer, "libmf"),
-            grid(rank=[32, 48, 64], l2=[0.04, 0.045]),
-            range(5, 11),
-            0.845,
-            3,
-        )
+def sprint(data, peer):
+    """MovieLens 1M, and every quick way that LIBMF or we have to RMSE 0.845."""
+    train, test = map(shuffled_arrays, read_split(data, "ml-1m"))
+    peer.share_split(train, test)
+    lines = [*climb("LIBMF", rival(peer, "libmf"), grid(rank=[32, 48, 64], l2=[0.04, 0.045]), range(5, 11), 0.845, 3)]
+    return (
+        train,
+        test,
+        [*lines, *climb("qmc_dask", variational(train, test), grid(rank=[14, 30]), range(2, 7), 0.845, 7)],
     )
-    lines += climb("qmc_dask", variational(train, test), grid(rank=[14, 30]), range(2, 7), 0.845, 7)
-    return lines
 
 
 @main.command()
@@ -110,10 +107,8 @@ def sprint(peer, train, test):
 @out_option
 def libmf(data, peers, out):
     """MovieLens 1M against the fastest peer alone, which takes half a minute."""
-    train, test = map(shuffled_arrays, read_split(data, "ml-1m"))
     with peers_at(peers) as peer:
-        peer.share_split(train, test)
-        lines = sprint(peer, train, test)
+        *_, lines = sprint(data, peer)
     report(out, "race-libmf-runs", lines)
     report(out, "race-libmf", [duel(lines, "LIBMF", 0.845, "MovieLens 1M")])
 
@@ -124,10 +119,8 @@ def libmf(data, peers, out):
 @out_option
 def movielens(data, peers, out):
     """MovieLens 1M against LIBMF, cmfrec, Spark ALS and myFM, with the plot."""
-    train, test = map(shuffled_arrays, read_split(data, "ml-1m"))
     with peers_at(peers) as peer:
-        peer.share_split(train, test)
-        lines = sprint(peer, train, test)
+        train, test, lines = sprint(data, peer)
         lines += climb("qmc_dask", variational(train, test), grid(rank=[30]), [6, 8, 12], repeats=3)
         default = repeated(lambda: ours(train, test), 5)
         lines += [
@@ -135,11 +128,11 @@ def movielens(data, peers, out):
             {"who": "qmc_dask", "settings": "gibbs"} | ours(train, test, solver="gibbs"),
         ]
         lines += climb("LIBMF", rival(peer, "libmf"), grid(rank=[32], l2=[0.055], eta=[0.05]), [20, 40])
-        lines += climb("cmfrec", rival(peer, "cmfrec"), grid(rank=[32], l2=[0.05, 0.08]), [2, 4, 10])
+        lines += climb(
+            "cmfrec", rival(peer, "cmfrec"), grid(rank=[32], l2=[0.03, 0.05, 0.08], implicit=[0, 0.25, 1]), [3, 6, 15]
+        )
         lines += climb("Spark ALS", rival(peer, "spark"), grid(rank=[32], l2=[0.07]), [5, 15])
-    with peers_at(peers) as peer:
-        peer.share_split(train, test)
-        curve = peer("myfm", rank=32, epochs=200, target=0.825)["curve"]
+        curve = peer.restarting("myfm", rank=32, epochs=200, target=0.825)["curve"]
     lines += [
         {"who": "myFM", "settings": "rank=32, who rated what", "iterations": k + 1} | point
         for k, point in enumerate(curve)
@@ -155,15 +148,9 @@ def movielens(data, peers, out):
         out, "race-movielens", [*duels, duel(against, "myFM", max(0.825, curve[-1]["rmse"]), "MovieLens 1M, default")]
     )
     with figure(out / "race.png", width=7) as (plot,):
-        for who, runs in table.sort_values("seconds").groupby("who"):
-            front = runs[runs["rmse"] <= runs["rmse"].cummin()]
-            plot.semilogx(
-                front["seconds"],
-                front["rmse"],
-                ".-",
-                label=who,
-                **({"color": "k", "linewidth": 2} if who == "qmc_dask" else {}),
-            )
+        for who, runs in table.groupby("who"):
+            style = {"color": "k", "linewidth": 2} if who == "qmc_dask" else {}
+            plot.semilogx(*front(runs)[["seconds", "rmse"]].to_numpy().T, ".-", label=who, **style)
         plot.set(title="MovieLens 1M on two cores", xlabel="seconds", ylabel="held-out RMSE", ylim=(0.812, 0.875))
         plot.xaxis.set_major_formatter("{x:g}")
         plot.legend(frameon=False, loc="upper right")
@@ -210,6 +197,12 @@ def _from_store(train, test, steps):
     return ours(train, test, solver="variational", rank=30, max_iter=steps)
 
 
+def front(table):
+    """The runs that no other is both quicker and better than."""
+    runs = table.sort_values("seconds")
+    return runs[runs["rmse"] <= runs["rmse"].cummin()]
+
+
 @main.command()
 @peers_option
 @out_option
@@ -218,38 +211,23 @@ def netflix(peers, out):
     with tempfile.TemporaryDirectory() as folder:
         paths = f"{folder}/train.zarr", f"{folder}/test.zarr"
         parts = netflix_shaped(10**8).data.split(0.01, paths=paths)
-        lines = []
         with peers_at(peers) as peer:
             peer.share_split(*(shuffled_arrays(part.to_frame().astype(np.int32)) for part in parts))
-            for l2, epochs in [(0.02, 8), (0.02, 20), (0.015, 12)]:
-                lines.append(
-                    {"who": "LIBMF", "settings": f"rank=32 l2={l2}", "iterations": epochs}
-                    | peer("libmf", rank=32, l2=l2, epochs=epochs)
-                )
-        best, lines = at_their_best(lines)
-        curve = []  # An untimed run finds how many iterations it takes.
-        qmc_dask.fit(
-            paths[0],
-            solver="variational",
-            rank=30,
-            validation=paths[1],
-            max_iter=30,
-            callback=lambda line: curve.append(line) or line["validation_rmse"] <= best,
-        )
-        lines.append(
-            {"who": "qmc_dask", "settings": "rank=30", "iterations": len(curve)}
-            | fresh(_from_store, *paths, len(curve))
-        )
+            # Its wrapper never frees its copy of the data, so each run has a process of its own.
+            settings = grid(rank=[30], l2=[0.01, 0.015, 0.02, 0.03])
+            lines = list(climb("LIBMF", rival(peer.restarting, "libmf"), settings, [5, 10, 20]))
+        targets, curve = front(pd.DataFrame(lines))["rmse"], []
+
+        def far_enough(line):
+            curve.append(line["validation_rmse"])
+            return curve[-1] <= targets.min()
+
+        # An untimed run finds how many iterations each of LIBMF's results takes.
+        qmc_dask.fit(paths[0], solver="variational", rank=30, validation=paths[1], callback=far_enough)
+        steps = sorted({1 + int(np.argmax(np.array(curve) <= target)) for target in targets})
+        lines += climb("qmc_dask", partial(fresh, _from_store, *paths), [{}], steps, repeats=3)
     report(out, "race-netflix-runs", lines)
-    # LIBMF's wrapper never frees its copy of the data, so only its first run's peak counts.
-    report(
-        out,
-        "race-netflix",
-        [
-            duel(lines, "LIBMF", best, "100M ratings")
-            | {"peer_mb": lines[0]["peak_mb"], "ours_mb": lines[-1]["peak_mb"]}
-        ],
-    )
+    report(out, "race-netflix", [duel(lines, "LIBMF", target, "100M ratings") for target in targets])
 
 
 if __name__ == "__main__":

@@ -140,6 +140,9 @@ def commands(frame, folder):
 
     frame.to_csv(folder / "a.csv", index=False)
     floor = run("-c", "import numba, dask, zarr, pyarrow, pandas; pandas.read_csv('a.csv')")
+    data = qmc_dask.ingest(frame, folder / "d.zarr", force=True)
+    data.split(paths=(folder / "t.zarr", folder / "u.zarr"), force=True)
+    qmc_dask.fit(data, solver="variational", max_iter=3).save(folder / "m.zarr", force=True)
     frame[:1_000].assign(row="new").to_csv(folder / "new.csv", index=False)
     lines = {
         "ingest": "a.csv d.zarr --force",

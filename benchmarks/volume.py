@@ -1,5 +1,7 @@
 """Large inputs in bounded memory: ingest of 100M ratings, and a fit of a billion."""
 
+import contextlib
+import io
 import tempfile
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 import qmc_dask
-from qmc_dask import synthetic
+from qmc_dask import cli, storage, synthetic
 from qmc_dask.kernels.block import join
 
 from .harness import fresh, netflix_shaped, out_option, report, timed
@@ -61,14 +63,18 @@ def _pandas(source):
     return {"seconds": timed(pd.read_csv, source)[0]}
 
 
-def _fit(path, rank, iterations, limit):
-    seconds, model = timed(qmc_dask.fit, path, solver="variational", rank=rank, max_iter=iterations, memory_limit=limit)
-    each = np.median(np.diff([line["seconds"] for line in model.history]))
+def _fit(path, *flags):
+    """Through the command line, so that checkpoints and the saving of the model count too."""
+    arguments = ["fit", path, f"{path}.model", "--force", "--solver=variational", "--no-progress", *flags]
+    with contextlib.redirect_stdout(io.StringIO()):
+        seconds, _ = timed(cli.main, arguments, standalone_mode=False)
+    history = storage.Stored.open(f"{path}.model").meta["history"]
+    each = np.median(np.diff([line["seconds"] for line in history]))
     return {
         "seconds": seconds,
-        "iterations": iterations,
+        "iterations": len(history),
         "ns per rating and pass": 1e9 * each / len(qmc_dask.Observations.open(path)),
-        "loss": model.history[-1]["loss"],
+        "loss": history[-1]["loss"],
     }
 
 
@@ -99,19 +105,15 @@ def ingest(out):
 
 @main.command()
 @out_option
-@click.option("--iterations", default=3)
-def billion(out, iterations):
-    """Streamed under a limit of 4 GB, beside a tenth of the rows held in memory; and a wide matrix at rank 100."""
+def billion(out):
+    """Fitted to the end under a limit of 4 GB, beside a tenth of the rows in memory; and a wide matrix at rank 100."""
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/data.zarr"
         synthetic.ratings(200_000, 100_000, 5_000_000, path=path)
-        lines = [{"ratings": "5M in 200,000 × 100,000, rank 100"} | fresh(_fit, path, 100, 12, None)]
-        for size, name, steps, limit in [
-            (10**8, "100M in memory", iterations, None),
-            (10**9, "1,000M streamed", iterations, "4GB"),
-        ]:
+        lines = [{"ratings": "5M in 200,000 × 100,000, rank 100"} | fresh(_fit, path, "--rank=100", "--max-iter=12")]
+        for size, name, flags in [(10**8, "100M in memory", []), (10**9, "1,000M streamed", ["--memory-limit=4GB"])]:
             netflix_shaped(size, path, force=True)
-            lines.append({"ratings": name} | fresh(_fit, path, 30, steps, limit))
+            lines.append({"ratings": name} | fresh(_fit, path, "--rank=30", *flags))
     report(out, "volume-billion", lines)
 
 

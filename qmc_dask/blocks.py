@@ -6,11 +6,13 @@ Tasks are pure, so Dask replays them when a worker dies, and results are added i
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
+from .memory import make_room
 from .runners import ClusterRunner, Runner, fresh_name
 
 T = TypeVar("T")
@@ -31,6 +33,14 @@ def add(a: Any, b: Any) -> Any:
     return a + b
 
 
+def join_rows(pieces: list[Any]) -> Any:
+    """One array, or record of arrays, from those of consecutive blocks."""
+    if isinstance(pieces[0], tuple):
+        return type(pieces[0])(*(join_rows(list(field)) for field in zip(*pieces, strict=True)))
+    make_room(sum(piece.nbytes for piece in pieces))
+    return np.concatenate(pieces)
+
+
 @dataclass(frozen=True)
 class Blocks(Generic[T]):
     """One immutable value per block, kept where it was computed.
@@ -44,19 +54,28 @@ class Blocks(Generic[T]):
     sizes: tuple[int, ...]  # Blocks in each part.
 
     @classmethod
-    def load(cls, runner: Runner, parts: Sequence[Sequence[Callable[[], T]]], keep: bool = True) -> "Blocks[T]":
-        """Load each block by calling it: once, or in every task if they are not to be kept."""
-        calls = [partial(_load, part, keep) for part in parts]
-        return cls(runner, runner.place(calls), tuple(map(len, parts)))
+    def read(
+        cls, runner: Runner, reader: Callable[[int, int], Callable[[], T]], bounds: list[list[int]], keep: bool = True
+    ) -> "Blocks[T]":
+        """A block from ``reader(start, stop)()`` between each part's bounds: once, or in every task if not kept."""
+        return cls._place(runner, [[reader(*span) for span in pairwise(part)] for part in bounds], keep)
+
+    @classmethod
+    def _place(cls, runner: Runner, parts: list[list[Callable[[], Any]]], keep: bool) -> "Blocks[Any]":
+        return cls(runner, runner.place([partial(_load, part, keep) for part in parts]), tuple(map(len, parts)))
 
     def like(self, values: Sequence[R]) -> "Blocks[R]":
         """One of these values beside each block. They depend on no earlier task, so lineage ends here."""
         rest = iter(values)
-        return Blocks.load(self.runner, [[partial(_same, x) for x in islice(rest, size)] for size in self.sizes])
+        return self._place(self.runner, [[partial(_same, x) for x in islice(rest, size)] for size in self.sizes], True)
 
     def collect(self) -> list[T]:
         """Bring every value to the driver."""
         return [value for part in self.runner.fetch(self.parts) for value in part]
+
+    def joined(self) -> T:
+        """Bring blocks of rows to the driver, as one."""
+        return join_rows(self.collect())
 
     def map(self, function: Callable[..., R], *arguments: Any) -> "Blocks[R]":
         """``function(block, *arguments)`` for each block."""
@@ -75,7 +94,7 @@ class Blocks(Generic[T]):
         pairs = list(graph)[-len(self.parts) :]
         if not isinstance(self.runner, ClusterRunner):
             kept, sums = zip(*self.runner.submit(graph, pairs), strict=True)
-            return Blocks(self.runner, list(kept), self.sizes), reduce(add, _grouped(list(sums)))
+            return Blocks(self.runner, list(kept), self.sizes), reduce(add, _tree(list(sums), partial(reduce, add)))
         halves = []
         for half, name in enumerate([fresh_name("keep"), fresh_name("share")]):
             halves.append([(name, i) for i in range(len(pairs))])
@@ -129,21 +148,22 @@ def _map_sum(call: _Call, *parts: list[Any]) -> tuple[list[Any], Any]:
     return kept, total
 
 
+def _tree(items: list[Any], merge: Callable[[list[Any]], Any]) -> list[Any]:
+    """Merge neighbours, level by level, until few enough are left for the driver."""
+    while len(items) > FAN_IN:
+        items = [merge(items[i : i + FAN_IN]) for i in range(0, len(items), FAN_IN)]
+    return items
+
+
 def _reduce(graph: dict[Any, Any], keys: list[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
-    """Add a tree to the graph, until few enough results are left for the driver."""
-    while len(keys) > FAN_IN:
-        name = fresh_name("reduce")
-        groups = {(name, i): keys[i : i + FAN_IN] for i in range(0, len(keys), FAN_IN)}
-        graph |= {key: Task(key, _fold, combine, *map(TaskRef, group)) for key, group in groups.items()}
-        keys = list(groups)
-    return keys
+    """Add that tree to the graph."""
 
+    def merge(group: list[Any]) -> str:
+        key = fresh_name("reduce")
+        graph[key] = Task(key, _fold, combine, *map(TaskRef, group))
+        return key
 
-def _grouped(values: list[Any]) -> list[Any]:
-    """The same tree as `_reduce`, on values at hand."""
-    while len(values) > FAN_IN:
-        values = [reduce(add, values[i : i + FAN_IN]) for i in range(0, len(values), FAN_IN)]
-    return values
+    return _tree(keys, merge)
 
 
 def _fold(combine: Callable[[Any, Any], Any], *values: Any) -> Any:

@@ -101,7 +101,7 @@ def _kind(name: str) -> str:
 def _fill_frame(frame: Any, filler: Filler) -> Any:
     indexed, layout = tables.recognise(frame, Options(**filler.reading))
     filled, shift = frame.copy(), indexed.shape[1] - frame.shape[1]
-    for column, lines, values in filler.blanks(layout, lambda k: indexed.iloc[:, k]):
+    for column, lines, values in filler.blanks(layout, tables.fields_of(indexed, layout)):
         cells = filled.iloc[:, column - shift].copy()
         try:
             cells.iloc[lines] = values.astype(str) if cells.dtype == "string" else values

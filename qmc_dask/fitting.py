@@ -1,9 +1,6 @@
 """`fit`: check the request, make the choices that were left open, and run the loop."""
 
 import numbers
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cache
@@ -16,19 +13,17 @@ from . import ids, likelihoods, readers, storage
 from .axes import Axis
 from .display import say
 from .errors import MAX_RANK, FitError, InputError
-from .ingestion import as_observations, ingest
+from .ingestion import as_observations
 from .kernels import links
 from .model import Model, load
 from .observations import Observations
 from .preflight import check_cluster
 from .ranking import Seen
-from .runners import ClusterRunner, Runner, choose_runner, serial_blas
+from .runners import ClusterRunner, choose_runner, serial_blas
 from .solvers import choice
 from .solvers.checkpoints import Checkpoint
 from .solvers.loop import Loop, Outcome
 from .solvers.problem import Problem, Solver, Start, plan
-
-LARGE_FILES = 2**28  # Bytes of raw input past which it is sorted on disk, and not in memory.
 
 
 def fit(
@@ -87,7 +82,7 @@ def fit(
     _check_numbers(rank, max_iter, tol, seed)
     choice.named(solver)
     runner, limit, earlier = choose_runner(threads, client), _bytes(memory_limit), _earlier(init)
-    whole = _observations(data, runner, progress, options)
+    whole = as_observations(data, runner, progress, **options)
     train, validation = (
         whole.split(float(validation), seed) if isinstance(validation, float | np.floating) else (whole, validation)
     )
@@ -166,21 +161,6 @@ def _bytes(limit: int | str | None) -> int | None:
         return None if limit is None else max(1, parse_bytes(limit))
     except ValueError:
         raise InputError(f"memory_limit must be a size such as '4GB', not {limit!r}.") from None
-
-
-def _observations(data: Any, runner: Runner, progress: bool | None, options: dict[str, Any]) -> Observations:
-    if isinstance(runner, ClusterRunner):
-        return as_observations(data, progress=progress, **options)
-    if readers.size_on_disk(data) < LARGE_FILES:
-        return as_observations(data, threads=runner.threads, progress=progress, **options)
-    folder = tempfile.mkdtemp(prefix="qmc-dask-")
-    try:
-        stored = ingest(data, f"{folder}/data.zarr", threads=runner.threads, progress=progress, **options)
-    except BaseException:
-        shutil.rmtree(folder)
-        raise
-    weakref.finalize(stored, shutil.rmtree, folder, ignore_errors=True)
-    return stored
 
 
 def _held_out(validation: Any, problem: Problem, options: dict[str, Any]) -> Observations | None:

@@ -55,7 +55,7 @@ class Coded(NamedTuple):
 def as_column(values: Any) -> Any:
     """Any sequence as a flat NumPy array of numbers, or else as an Arrow array."""
     if isinstance(values, pa.ChunkedArray):
-        values = values.combine_chunks()
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     if isinstance(values, pa.Array):
         numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
         return to_numpy(values) if numeric and not values.null_count else values
@@ -85,6 +85,12 @@ def as_column(values: Any) -> Any:
 def to_numpy(array: Any) -> np.ndarray:
     """An Arrow array without nulls, by a route that does not import pandas."""
     return np.from_dlpack(array.cast(pa.uint8())).view(bool) if array.type == pa.bool_() else np.from_dlpack(array)
+
+
+def to_arrow(numbers: np.ndarray) -> Any:
+    """The inverse for numbers, again without importing pandas, as `pyarrow.array` would."""
+    content = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, content])
 
 
 def code_text(column: Any) -> Coded:
@@ -129,7 +135,7 @@ def code_ids(values: Any) -> Coded:
 
 
 def canonical(text: Any) -> Ids:
-    """Strings as whole numbers if all are, and otherwise as text in which "196.0" reads "196" and accents are composed."""
+    """Strings as whole numbers if all are, and otherwise as composed text in which "196.0" reads "196"."""
     whole = matches(text, WHOLE)
     if not whole.all():
         text = text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFC")

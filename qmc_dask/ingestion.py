@@ -7,8 +7,10 @@
 When a store is being written, arrays wait between rounds in files inside its draft.
 """
 
+import tempfile
+import weakref
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -30,6 +32,7 @@ from .survey import Survey, read, settle
 
 STORED_CHUNK = 2_000_000  # Entries; Zarr costs milliseconds per array, so stored chunks are large.
 MEMORY_CHUNK = 500_000  # Small enough to be sorted within the processor's cache.
+LARGE_FILES = 2**28  # Bytes of raw input past which it is sorted on disk, and not in memory.
 
 
 def ingest(
@@ -84,12 +87,24 @@ def ingest(
     return data
 
 
-def as_observations(data: Any, **options: Any) -> Observations:
-    """`data` itself if it is observations or a store, and otherwise what `ingest` reads into memory."""
-    reading = {name: value for name, value in options.items() if name not in ("threads", "progress")}
-    if readers.is_stored(data) and not reading:
+def as_observations(
+    data: Any, runner: Runner | None = None, progress: bool | None = None, **options: Any
+) -> Observations:
+    """`data` itself if it is observations or a store, and otherwise what `ingest` reads, for use by `runner`.
+
+    Large files go to a temporary store, if that is in view of the tasks.
+    """
+    if readers.is_stored(data) and not options:
         return data if isinstance(data, Observations) else Observations.open(data)
-    return ingest(data, **options)
+    runner = runner or Runner()
+    if not runner.is_local() or readers.size_on_disk(data) < LARGE_FILES:
+        return ingest(data, threads=runner.threads, progress=progress, **options)
+    folder = tempfile.TemporaryDirectory(prefix="qmc-dask-", ignore_cleanup_errors=True)
+    with ExitStack() as unless_done:
+        unless_done.callback(folder.cleanup)
+        stored = ingest(data, f"{folder.name}/data.zarr", threads=runner.threads, progress=progress, **options)
+        weakref.finalize(stored, unless_done.pop_all().close)
+    return stored
 
 
 def _assemble(

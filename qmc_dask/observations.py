@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from . import storage
-from .blocks import Blocks, add
+from .blocks import add
+from .chunks import PARTS, Chunk, StoredChunk, entries_of, load_chunk, only_columns, read_columns, read_rows
 from .display import Summarised
-from .errors import InputError, StorageError
+from .errors import InputError
 from .kernels import assembly
 from .kernels.block import Block, join
 from .kernels.random import derive
@@ -29,6 +30,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 BLOCK_SIZE = 4_000_000  # Observations in a block of a fit, unless the columns are too many for that.
+ROW_WORK = 16  # A row costs as much as so many entries.
+
+
+def even_cuts(counts: np.ndarray, parts: int) -> list[int]:
+    """Where to cut rows with these numbers of entries, so that the parts take equal work."""
+    work = np.append(0, (counts + ROW_WORK).cumsum(dtype=np.int64))
+    return list(np.searchsorted(work, np.linspace(0, work[-1], parts + 1)).tolist())
 
 
 def level_numbers(levels: np.ndarray) -> np.ndarray:
@@ -67,37 +75,6 @@ class Tally(NamedTuple):
     @property
     def counts(self) -> tuple[np.ndarray, np.ndarray]:
         return self.long_counts, self.short_counts
-
-
-class StoredChunk(NamedTuple):
-    """Where a run of rows lies in a store. Workers load it themselves."""
-
-    folder: str
-    name: str
-    entries: dict[str, storage.Entry]
-    first: int
-    counts: np.ndarray
-    width: int
-    n_levels: int
-
-    @property
-    def height(self) -> int:
-        return len(self.counts)
-
-    def load(self) -> Block:
-        arrays = {
-            part: storage.read_array(self.folder, f"{self.name}.{part}", entry) for part, entry in self.entries.items()
-        }
-        starts = np.append(0, self.counts.cumsum(dtype=np.int64))
-        if all(len(array) == starts[-1] for array in arrays.values()):
-            columns, largest = assembly.from_gaps(starts, arrays["gaps"])
-            block = Block.of(self.first, starts, columns, arrays["observed"], arrays.get("weights", np.empty(0)))
-            if largest < self.width and block.levels.max(initial=0) < max(self.n_levels, 1):
-                return block
-        raise StorageError(f"{storage.redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
-
-
-Chunk = Block | StoredChunk
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,46 +138,32 @@ class Observations(Summarised):
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the ids and entries, by which a checkpoint knows its data."""
-        digest = hashlib.sha256()
         entries = [storage.Entry.of(array) for array in (*self.labels[:2], self.labels.levels, self.tally.long_counts)]
-        for chunk in self.chunks:
-            packed = (
-                chunk.entries
-                if isinstance(chunk, StoredChunk)
-                else {k: storage.Entry.of(a) for k, a in _packed(chunk).items()}
-            )
-            entries += packed.values()
-        digest.update(repr(entries).encode())
-        return digest.hexdigest()
+        entries += [entry for chunk in self.chunks for entry in entries_of(chunk)]
+        return hashlib.sha256(repr(entries).encode()).hexdigest()
 
     def reader(self, start: int, stop: int) -> Callable[[], Block]:
         """A call that loads rows ``start:stop`` of the longer side, and carries no more than it needs."""
         chunks = [c for c in self.chunks if c.first < stop and start < c.first + c.height] or [self.chunks[0]]
-        return partial(_read, [c.cut(start, stop) if isinstance(c, Block) else c for c in chunks], start, stop)
+        return partial(read_rows, [c.cut(start, stop) if isinstance(c, Block) else c for c in chunks], start, stop)
 
     def column_reader(self, start: int, stop: int) -> Callable[[], Block]:
         """A call that loads columns ``start:stop`` as the rows of a block. From a store it reads every chunk."""
-        chunks = [_columns(chunk, start, stop) if isinstance(chunk, Block) else chunk for chunk in self.chunks]
-        return partial(_read_columns, chunks, start, stop)
+        chunks = [only_columns(chunk, start, stop) if isinstance(chunk, Block) else chunk for chunk in self.chunks]
+        return partial(read_columns, chunks, start, stop)
 
     def bounds(self, tasks: int) -> list[list[int]]:
-        """For each task, the row bounds of its blocks. Tasks get equal work; a row counts as some entries."""
-        work = np.append(0, (self.tally.long_counts + 16).cumsum(dtype=np.int64))
-        edges = np.searchsorted(work, np.linspace(0, work[-1], tasks + 1)).tolist()
+        """For each task, the row bounds of its blocks."""
+        before = np.append(0, self.tally.long_counts.cumsum(dtype=np.int64))
         # Within a task, cut where chunks do, so that streaming reads each chunk once.
         seams = np.array([chunk.first for chunk in self.chunks])
         size = max(BLOCK_SIZE, 16 * len(self.labels.short_ids))
         parts = []
-        for start, stop in pairwise(edges):
+        for start, stop in pairwise(even_cuts(self.tally.long_counts, tasks)):
             inside = seams[(seams > start) & (seams < stop)]
-            firsts = np.flatnonzero(np.diff((work[inside] - work[start]) // size, prepend=0))
-            parts.append([start, *inside[firsts].tolist(), stop])
+            work = before[inside] - before[start] + ROW_WORK * (inside - start)
+            parts.append([start, *inside[np.flatnonzero(np.diff(work // size, prepend=0))].tolist(), stop])
         return parts
-
-    def blocks(self, runner: Runner, keep: bool = True) -> Blocks[Block]:
-        """These observations beside a runner's workers."""
-        bounds = self.bounds(runner.slots())
-        return Blocks.load(runner, [[self.reader(*span) for span in pairwise(part)] for part in bounds], keep)
 
     def split(
         self, test: float = 0.1, seed: int = 0, *, paths: tuple[Location, Location] | None = None, force: bool = False
@@ -314,17 +277,11 @@ def publish(data: Observations, draft: Draft | None, notes: dict[str, Any]) -> O
 
 def _stored_chunks(stored: Stored, labels: Labels, tally: Tally) -> tuple[StoredChunk, ...]:
     def chunk(name: str, start: int, stop: int) -> StoredChunk:
-        parts = [part for part in ("gaps", "observed", "weights") if f"{name}.{part}" in stored.entries]
-        entries = {part: stored.entries[f"{name}.{part}"] for part in parts}
+        entries = {part: stored.entries[key] for part in PARTS if (key := f"{name}.{part}") in stored.entries}
         counts = tally.long_counts[start:stop]
         return StoredChunk(stored.folder, name, entries, start, counts, len(labels.short_ids), len(labels.levels))
 
     return tuple(chunk(f"chunk{k}", *span) for k, span in enumerate(pairwise(stored.meta["chunk_rows"])))
-
-
-def _packed(block: Block) -> dict[str, np.ndarray]:
-    weights = {"weights": block.weights} if len(block.weights) else {}
-    return {"gaps": assembly.to_gaps(block.starts, block.columns), "observed": block.observed} | weights
 
 
 def _make_chunk(
@@ -338,33 +295,13 @@ def _make_chunk(
     )
     real = block.values
     moments = (len(real), real.mean(), real.var() * len(real)) if len(real) else (0, 0.0, 0.0)
-    if folder is None:
-        return block, sums, moments
-    entries = {part: storage.write_array(folder, f"{name}.{part}", array) for part, array in _packed(block).items()}
-    return StoredChunk(folder, name, entries, block.first, block.counts, width, n_levels), sums, moments
+    return block if folder is None else StoredChunk.write(block, folder, name, width, n_levels), sums, moments
 
 
 def _pool_moments(a: tuple[int, float, float], b: tuple[int, float, float]) -> tuple[int, float, float]:
     """Count, mean and sum of squared deviations of two samples together, without cancellation."""
     n, gap = a[0] + b[0], b[1] - a[1]
     return (n, a[1] + gap * b[0] / n, a[2] + b[2] + gap * gap * a[0] * b[0] / n) if a[0] else b
-
-
-def load_chunk(chunk: Chunk) -> Block:
-    return chunk if isinstance(chunk, Block) else chunk.load()
-
-
-def _read(chunks: list[Chunk], start: int, stop: int) -> Block:
-    return join([load_chunk(chunk).cut(start, stop) for chunk in chunks])._replace(first=start)
-
-
-def _columns(block: Block, start: int, stop: int) -> Block:
-    return block.take(np.flatnonzero((block.columns >= start) & (block.columns < stop)))
-
-
-def _read_columns(chunks: list[Chunk], start: int, stop: int) -> Block:
-    block = join([chunk if isinstance(chunk, Block) else _columns(chunk.load(), start, stop) for chunk in chunks])
-    return block.transposed(stop).cut(start, stop)
 
 
 def _share(chunk: Chunk, seed: int, test: float, held_out: bool) -> Block:

@@ -7,10 +7,11 @@ import numpy as np
 
 from . import ids
 from .axes import Axis
+from .chunks import load_chunk
 from .kernels import dense
 from .kernels.block import Block, group, join
 from .kernels.vectors import Array
-from .observations import Observations, load_chunk
+from .observations import Observations
 from .readers import Triples
 
 

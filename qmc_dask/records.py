@@ -15,19 +15,12 @@ Record = TypeVar("Record", bound=tuple[Any, ...])
 def leaves(record: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     """Every array and number in a NamedTuple, by dotted name. Blocks of rows are joined."""
     if isinstance(record, Blocks):
-        record = join_rows(record.collect())
+        record = record.joined()
     if hasattr(record, "_fields"):
         for name, value in zip(record._fields, record, strict=True):
             yield from leaves(value, f"{prefix}.{name}")
     else:
         yield prefix, record
-
-
-def join_rows(pieces: list[Any]) -> Any:
-    """One array, or record of arrays, from those of consecutive blocks."""
-    if isinstance(pieces[0], tuple):
-        return type(pieces[0])(*(join_rows(list(field)) for field in zip(*pieces, strict=True)))
-    return np.concatenate(pieces)
 
 
 def write(draft: Draft, record: Any, prefix: str) -> dict[str, str]:

@@ -19,6 +19,7 @@ from dask.delayed import Delayed
 from dask.task_spec import DataNode, Task, TaskRef
 from threadpoolctl import ThreadpoolController
 
+from . import memory
 from .errors import FitError, InputError
 
 R = TypeVar("R")
@@ -50,9 +51,11 @@ class Runner:
 
     def memory(self) -> int:
         """The bytes that tasks may use in all."""
-        import psutil
+        return memory.available()
 
-        return int(min(psutil.virtual_memory().available, _container_memory()))
+    def is_local(self) -> bool:
+        """Whether tasks see this machine's files."""
+        return True
 
     def describe_memory(self, limit: int | None) -> str:
         return (
@@ -115,6 +118,7 @@ class ClusterRunner(Runner):
     """Runs tasks through a `distributed.Client`. A result's handle is its future."""
 
     def __init__(self, client: Any, least_slots: int = 0) -> None:
+        super().__init__()
         self.client, self.least_slots = client, least_slots
         self.patience = float(dask.config.get("qmc-dask.worker-timeout", 120))
 
@@ -139,6 +143,9 @@ class ClusterRunner(Runner):
     def memory(self) -> int:
         # A worker starts to spill at 60% of its limit, and pauses at 80%.
         return int(sum(0.6 * (worker["memory_limit"] or 2**50) for worker in self.workers().values()))
+
+    def is_local(self) -> bool:
+        return type(self.client.cluster).__name__ == "LocalCluster"
 
     def describe_memory(self, limit: int | None) -> str:
         if limit and limit < self.memory():
@@ -244,11 +251,3 @@ def _cores() -> int:
     from dask.system import CPU_COUNT
 
     return int(CPU_COUNT)
-
-
-def _container_memory() -> float:
-    try:
-        with open("/sys/fs/cgroup/memory.max") as file:
-            return float(file.read())
-    except (OSError, ValueError):
-        return float("inf")

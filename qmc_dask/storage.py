@@ -184,6 +184,10 @@ def is_stored(path: Location) -> bool:
     return url.endswith(".zarr") or any(_OURS.fullmatch(name) for name in names_in(url))
 
 
+def is_published(url: str) -> bool:
+    return "zarr.json" in names_in(url)
+
+
 def check_target(path: Location, kind: str, force: bool) -> None:
     """Refuse to write over anything, except with `force` over one of our own of the same kind."""
     url = locate(path)
@@ -248,7 +252,7 @@ class Draft:
         self.entries[name] = write_array(self.folder, name, array)
 
     def publish(self, meta: dict[str, Any]) -> Stored:
-        if "zarr.json" not in names_in(self.folder):
+        if not is_published(self.folder):
             raise StorageError(f"What was being written to {redact(self.url)} has been removed.")
         check_target(self.url, self.kind, self.force)
         arrays = {name: entry._asdict() for name, entry in self.entries.items()}
@@ -265,7 +269,7 @@ class Draft:
 
 
 def _current(url: str) -> str | None:
-    return Stored.open(url).generation if "zarr.json" in names_in(url) else None
+    return Stored.open(url).generation if is_published(url) else None
 
 
 def _sweep(url: str) -> None:

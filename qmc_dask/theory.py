@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .blocks import Blocks
 from .errors import InputError
 from .ingestion import as_observations
 from .kernels import assembly, links, products
 from .kernels.block import Block
 from .kernels.links import Link
-from .kernels.vectors import Array, pad
+from .kernels.vectors import Array
 from .likelihoods import Ordinal
 from .runners import choose_runner, serial_blas
 
@@ -59,7 +60,8 @@ def sampling_graph(data: Any) -> SamplingGraph:
     """The two leading singular values and the components of the pattern of observed entries."""
     data = as_observations(data)
     runner, width = choose_runner(), len(data.labels.short_ids)
-    blocks = data.blocks(runner, keep=data.stored is None or 26 * data.n_observations < runner.memory())
+    keep = data.stored is None or 26 * data.n_observations < runner.memory()
+    blocks = Blocks.read(runner, data.reader, data.bounds(runner.slots()), keep)
     roots = blocks.sum(_roots, width, combine=assembly.merge_components)
     vectors = np.column_stack([data.tally.short_counts, np.random.default_rng(0).standard_normal((width, 15))])
     bases, images, values = np.empty((width, 0)), np.empty((width, 0)), np.zeros(2)
@@ -102,7 +104,4 @@ def _roots(block: Block, width: int) -> Array:
 
 
 def _normal_product(block: Block, vectors: Array) -> Array:
-    ones = np.ones(block.size, np.float32)
-    return products.multiply_transposed(
-        block, ones, products.multiply(block, ones, pad(vectors, np.float32)), len(vectors)
-    )
+    return products.normal(block, np.ones(block.size, np.float32), vectors)

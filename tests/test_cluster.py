@@ -59,8 +59,11 @@ def test_a_cluster_gives_the_same_bits_as_threads(client, store, solver):
 
 
 def test_a_tree_of_many_tasks_adds_in_the_same_order(client):
-    parts = [[np.random.default_rng(k).random] for k in range(70)]
-    found = [Blocks.load(runner, parts).map_sum(divmod, 0.1)[1] for runner in (ClusterRunner(client), Runner(2))]
+    def total(runner):
+        blocks = Blocks.read(runner, lambda k, _: np.random.default_rng(k).random, [[k, k + 1] for k in range(70)])
+        return blocks.map_sum(divmod, 0.1)[1]
+
+    found = [total(runner) for runner in (ClusterRunner(client), Runner(2))]
     assert found[0] == found[1]
 
 

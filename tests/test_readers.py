@@ -501,3 +501,9 @@ def test_a_large_row_group_is_read_in_parts(tmp_path, monkeypatch):
     assert triples(ingest(tmp_path / "good.parquet")) == CLEAN
     with pytest.raises(InputError, match="record 5"):
         ingest(tmp_path / "bad.parquet")
+
+
+def test_the_first_column_of_a_turned_table(read):
+    lines = "".join(f"{k},{k % 5 + 1},{k % 3 + 2}\n" for k in range(10))
+    assert read("movie,ann,bo\n" + lines, wide=True).column_ids.tolist() == ["ann", "bo"]
+    assert read("user1,user2\n1,2\n2,4\n4,1\n", wide=True).column_ids.tolist() == ["user1", "user2"]

@@ -121,10 +121,8 @@ class Attempt:
     def _is_published(self) -> bool:
         """Whether an earlier attempt saved the model, and died before it could say so."""
         target = self.job["model"]
-        if (
-            "zarr.json" in storage.names_in(target)
-            and storage.Stored.open(target, "model").meta["settings"].get("job") == self.job["id"]
-        ):
+        settings = storage.Stored.open(target, "model").meta["settings"] if storage.is_published(target) else {}
+        if settings.get("job") == self.job["id"]:
             return True
         storage.check_writable(target, "model", self.submission["force"])
         return False

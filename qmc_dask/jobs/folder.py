@@ -75,7 +75,7 @@ class Folder(NamedTuple):
     def newest(self, name: str) -> str | None:
         """The newest published store or checkpoint of this name, from any attempt."""
         urls = (f"{self.url}/{attempt}/{name}" for attempt in self.attempts())
-        return next((url for url in urls if "zarr.json" in storage.names_in(url)), None)
+        return next(filter(storage.is_published, urls), None)
 
     def is_cancelled(self, key: str) -> bool:
         return self.read("cancel.json") == {"key": key}

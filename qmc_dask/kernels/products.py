@@ -5,7 +5,7 @@ import numpy as np
 from .block import Block
 from .jit import inline, kernel
 from .rows import dot, gather, scatter
-from .vectors import Array, aligned, lanes, load, total, zeros
+from .vectors import Array, aligned, lanes, load, pad, total, zeros
 
 
 def multiply(block: Block, entries: Array, right: Array) -> Array:
@@ -20,6 +20,11 @@ def multiply_transposed(block: Block, entries: Array, left: Array, width: int) -
     out = aligned(width, left.shape[1], left.dtype)
     _multiply_transposed(block.starts, block.columns, entries, left, out)
     return out
+
+
+def normal(block: Block, entries: Array, right: Array) -> Array:
+    """Bᵀ B @ right, padded and in the entries' precision."""
+    return multiply_transposed(block, entries, multiply(block, entries, pad(right, entries.dtype)), len(right))
 
 
 def scores(left: Array, right: Array, rows: Array, columns: Array) -> Array:

@@ -12,7 +12,7 @@ from .. import ids, storage
 from ..errors import InputError
 from ..ids import BadCell, Coded
 from ..observations import Labels, Observations
-from . import files, matrices, tables, text
+from . import files, matrices, netflix, tables, text
 from .headers import role_of
 from .options import Options
 from .triples import PIECE, Piece, Source, Triples, code_values, without_missing
@@ -113,8 +113,8 @@ def _recognise(file: files.File, options: Options, tasks: int) -> Source:
         return Source("empty", [])
     if matrices.is_matrix_market(head):
         return matrices.matrix_market(content, head, options)
-    if text.is_netflix(head):
-        return text.netflix(content, head, options)
+    if netflix.is_netflix(head):
+        return netflix.source(content, head, options)
     return text.Table.of(content, head, options).source(options)
 
 

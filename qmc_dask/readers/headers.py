@@ -24,10 +24,15 @@ def role_of(name: str) -> str | None:
     return _ROLES.get(word) or _ROLES.get(re.sub(r"(ids?|idx|index|name|s)$", "", word))
 
 
+def plain_role(name: str) -> str | None:
+    """As `role_of`, but none for a name with a number, such as `user7`, which is more likely an id."""
+    return None if re.search(r"\d", name) else role_of(name)
+
+
 def names_ids(name: str) -> bool:
     """Whether a wide table's column of this name holds its rows' ids."""
     usual = re.search(r"^(id|name|index|unnamed: 0|#|no\.?|nr\.?)$|[ _.-]id$", name, re.IGNORECASE)
-    return bool(not name or role_of(name) == "row" or usual or name.endswith(("ID", "Id")))
+    return bool(not name or plain_role(name) == "row" or usual or name.endswith(("ID", "Id")))
 
 
 def is_name(cell: str, options: Options) -> bool:
@@ -98,7 +103,7 @@ def _numbers_the_fields(grid: Grid) -> bool:
 
 def _heads_pairs(first: list[str], body: Grid, options: Options) -> bool:
     """Whether a first line of words names the columns, and is not a pair of text ids."""
-    if any(_is_known(cell) or names_ids(cell) for cell in first):
+    if any(plain_role(cell) or names_ids(cell) for cell in first):
         return True
     numeric = [bool(body) and all(any(map(options.is_value, cells[k : k + 1])) for cells in body) for k in (0, 1)]
     if any(numeric) and (first[0] == first[-1] or not (all(numeric) or len(body) >= 5)):
@@ -153,10 +158,8 @@ def _holds_entry(cells: list[str], options: Options) -> bool:
     return len(cells) > 2 and all(cells[:2]) and not is_comment(cells) and any(map(options.is_value, cells[2:]))
 
 
-def _is_known(cell: str) -> bool:
-    return bool(role_of(cell)) and not re.search(r"\d", cell)
-
-
 def _names_roles(cells: list[str], options: Options) -> bool:
     given = {str(name).casefold() for name in (options.row, options.column, options.value) if isinstance(name, str)}
-    return sum(map(_is_known, cells)) > 1 or any(cell.casefold() in given and not cell.isdecimal() for cell in cells)
+    return sum(plain_role(cell) is not None for cell in cells) > 1 or any(
+        cell.casefold() in given and not cell.isdecimal() for cell in cells
+    )

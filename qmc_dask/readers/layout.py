@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,10 @@ import pyarrow as pa
 from .. import ids
 from ..errors import InputError
 from ..ids import Coded
-from .headers import Grid, is_name, names_ids, role_of
+from ..kernels import assembly
+from .headers import Grid, is_name, names_ids, plain_role, role_of
 from .options import Options, number
-from .triples import Triples, code_values, concatenate, long_triples, without_missing
+from .triples import Triples, code_values, concatenate, long_triples
 
 _SUMMARY = "(?i)^((grand )?totals?|sum|mean|average):?$"
 _WIDE_HINT = "If it has one line per row and one column per item, give --wide."
@@ -57,24 +59,37 @@ class Layout(NamedTuple):
         if not self.items:
             rows, columns, values, weights = (None if k is None else field(k) for k in self[2:6])
             return long_triples(rows, columns, values, weights, options)
-        values = concatenate([self._item(field(k), k, options) for k in self.items])
+        values = self._values([ids.as_column(field(k)) for k in self.items], options)
         height = len(values.codes) // len(self.items)
-        lines = np.arange(height, dtype=np.uint32)
-        rows = Coded(lines, np.arange(height)) if self.row is None else ids.code_ids(field(self.row))
+        rows = Coded(np.arange(height, dtype=np.uint32), np.arange(height))
+        rows = rows if self.row is None else ids.code_ids(field(self.row))
         if not options.as_is and isinstance(rows.distinct, pa.Array):
             reason = "{} looks like a summary of the other lines; delete it, or give --as-is"
             rows.refuse(ids.matches(rows.distinct, _SUMMARY), reason)
-        columns = Coded(np.repeat(np.arange(len(self.items), dtype=np.uint32), height), self.item_ids)
-        rows = Coded(np.tile(rows.codes, len(self.items)), rows.distinct)
-        unnamed, fields = height if self.row is None else 0, () if self.has_header else self.items
-        return without_missing(Triples(rows, columns, values, unnamed=unnamed, fields=fields))
+        present = np.flatnonzero(assembly.take(~np.isnan(values.distinct), values.codes)).astype(np.uint32)
+        items, lines = np.divmod(present, np.uint32(height))
+        return Triples(
+            Coded(assembly.take(rows.codes, lines), rows.distinct),
+            Coded(items, self.item_ids),
+            Coded(assembly.take(values.codes, present), values.distinct).trimmed(),
+            missing=len(values.codes) - len(present),
+            unnamed=height if self.row is None else 0,
+            fields=() if self.has_header else self.items,
+        )
 
-    def _item(self, cells: Any, k: int, options: Options) -> Coded:
-        try:
-            return code_values(cells, options)
-        except ids.BadCell as fault:
-            reason = f"in column {self.names[k]!r}, {fault.reason}. If that column is not an item, give it to --drop"
-            raise ids.BadCell(fault.position, reason) from None
+    def _values(self, columns: list[Any], options: Options) -> Coded:
+        """The items' columns, end to end. Neighbours of one type are read together, as there may be thousands."""
+        parts, done, height = [], 0, len(columns[0])
+        for kind, group in groupby(columns, lambda x: x.type if isinstance(x, pa.Array) else x.dtype.str):
+            run = list(group)
+            try:
+                parts.append(code_values((np.concatenate if isinstance(kind, str) else pa.chunked_array)(run), options))
+            except ids.BadCell as fault:
+                name = self.names[self.items[done + fault.position // height]]
+                reason = f"in column {name!r}, {fault.reason}. If that column is not an item, give it to --drop"
+                raise ids.BadCell(fault.position % height, reason) from None
+            done += len(run)
+        return concatenate(parts)
 
 
 def choose(header: list[str] | None, sample: Grid, width: int, options: Options, index: int | None = None) -> Layout:
@@ -172,7 +187,8 @@ def _id_columns(layout: Layout, sample: Grid, filled: list[int], index: int | No
     named = [k for k in (first, filled[-1]) if k != index and layout.names[k] and names_ids(layout.names[k])]
     if index is not None:  # An index with no name is often only what is left of the line numbers.
         return [first, index] if first in named and distinct(first) and not layout.names[index] else [index]
-    if first in named or (distinct(first) and any(is_name(cell, options) for cell in cells(first))):
+    turned = plain_role(layout.names[first]) == "column" and len(sample) >= 8  # As with one line for each film.
+    if first in named or (distinct(first) and (turned or any(is_name(cell, options) for cell in cells(first)))):
         return [first]
     return [k for k in named if distinct(k)]
 

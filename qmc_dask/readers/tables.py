@@ -2,10 +2,11 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from ..errors import InputError
@@ -29,10 +30,11 @@ def frame(table: Any, options: Options) -> Source:
 def recognise(table: Any, options: Options) -> tuple[Any, Layout]:
     """A table, with any index that holds ids among its columns, and its layout."""
     if isinstance(table, pa.Table):
-        return table, _arrow_layout(table.slice(0, 100), table.schema, options)
+        return table, _arrow_layout(table, options)
     indexed = _with_index(table, options)
-    head = [indexed.iloc[:100, k] for k in range(indexed.shape[1])]
-    return indexed, _layout(list(indexed.columns), head, None if indexed is table else 0, options)
+    head = indexed.iloc[: _sample_size(indexed.shape[1])].astype(object)
+    lines = head.where(head.notna(), None).to_numpy().tolist()
+    return indexed, _layout(list(indexed.columns), lines, None if indexed is table else 0, options)
 
 
 def dask_frame(lazy: Any, options: Options) -> Source:
@@ -50,7 +52,7 @@ def parquet(file: File, options: Options) -> Source:
     if head is None:
         return Source("empty", [])
     head = _with_partition(head, file)
-    layout = _arrow_layout(head, head.schema, options)
+    layout = _arrow_layout(head, options)
     sizes = [metadata.row_group(k).num_rows for k in range(metadata.num_row_groups)]
     return _source("Parquet", layout, _row_groups(file, sizes, head.column_names, layout, options))
 
@@ -91,27 +93,32 @@ def _with_index(table: Any, options: Options) -> Any:
     return table.rename_axis([name or "" for name in names]).reset_index(allow_duplicates=True)
 
 
-def _arrow_layout(head: Any, schema: Any, options: Options) -> Layout:
+def _arrow_layout(head: Any, options: Options) -> Layout:
     """pandas puts its index last, and notes its name."""
-    indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+    indexes = (head.schema.pandas_metadata or {}).get("index_columns", [])
     index = next((k for k, name in enumerate(head.column_names) if name in indexes), None)
     names = ["" if name.startswith("__index_level_") else name for name in head.column_names]
-    return _layout(names, head.columns, index, options)
+    columns = [column.to_pylist() for column in head.slice(0, _sample_size(len(names))).columns]
+    return _layout(names, list(zip(*columns, strict=True)), index, options)
+
+
+def _sample_size(width: int) -> int:
+    """The lines that are looked at to recognise a table."""
+    return min(100, 10 + 10_000 // max(width, 1))
 
 
 def _layout(names: list[Any], head: list[Any], index: int | None, options: Options) -> Layout:
-    sample = [list(line) for line in zip(*map(_spelled, head), strict=True)]
+    sample = [[_spelled(cell) for cell in line] for line in head]
     unnamed = not options.wide and names == list(range(len(names)))
     return layouts.choose(
         None if unnamed else [str(name).strip() for name in names], sample, len(names), options, index
     )
 
 
-def _spelled(column: Any) -> list[str]:
-    """A column of any type as text, with nothing for what is missing."""
-    cells = column.astype(object).where(column.notna(), None) if hasattr(column, "iloc") else column.to_pylist()
-    texts = (str(int(cell) if isinstance(cell, bool) else "" if cell is None else cell) for cell in cells)
-    return ["" if text == "nan" else text for text in texts]
+def _spelled(cell: Any) -> str:
+    """A cell of any type as text, with nothing for what is missing."""
+    text = str(int(cell) if isinstance(cell, bool) else "" if cell is None else cell)
+    return "" if text == "nan" else text
 
 
 def _source(kind: str, layout: Layout, pieces: Any) -> Source:
@@ -165,8 +172,18 @@ def _parse_partition(part: Any, layout: Layout, options: Options, number: int) -
 
 def _parse(table: Any, layout: Layout, options: Options, name: str, start: int) -> Triples:
     try:
-        return layout.triples(lambda k: table.iloc[:, k] if hasattr(table, "iloc") else table[k], options)
+        return layout.triples(fields_of(table, layout), options)
     except BadCell as fault:
         raise InputError(f"{name}, record {start + fault.position + 1}: {fault.reason}.") from None
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise InputError(f"{name} has ids or values that are neither numbers nor text: {error}") from None
+
+
+def fields_of(table: Any, layout: Layout) -> Callable[[int], Any]:
+    """A table's columns by position. pandas is slow to hand out many, so numeric items are taken at once."""
+    if not hasattr(table, "iloc"):
+        return table.__getitem__
+    items = table.iloc[:, list(layout.items)]
+    numeric = all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in set(items.dtypes))
+    columns = dict(zip(layout.items, items.to_numpy().T, strict=True)) if numeric else {}
+    return lambda k: columns[k] if k in columns else table.iloc[:, k]

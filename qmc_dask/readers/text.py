@@ -21,14 +21,12 @@ from .files import File
 from .headers import Grid
 from .layout import Layout, choose
 from .options import Options
-from .triples import Piece, Source, Triples, long_triples
+from .triples import Piece, Source, Triples
 
 PIECE_BYTES = 2**25
 HEAD_BYTES = 2**18
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "::": "'::'", "|": "'|'", " ": "spaces"}
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-_FILM = re.compile(rb"[0-9]+:\r?\n")
-
 
 csv.field_size_limit(MAX_LINE_BYTES)
 
@@ -161,88 +159,57 @@ class Table(NamedTuple):
         return Source(", ".join(facts), pieces, layout=self.layout)
 
 
-def is_netflix(head: bytes) -> bool:
-    return bool(_FILM.match(head.lstrip() + b"\n"))
-
-
-def netflix(text: Text, head: bytes, options: Options) -> Source:
-    """A line such as ``17:`` names the film that the lines below it rate."""
-    entries = [line for line in islice(io.BytesIO(head), 100) if line.strip() and not line.strip().endswith(b":")]
-    form = Format(",", entries[0].count(b",") + 1 if entries else 3)
-    if not options.pairs and entries and not re.match(rb"[^,]*,[^,-]*(,|\s*$)", entries[0]):
-        raise InputError("It lists users and films but no ratings, so it can serve only as pairs to predict.")
-
-    def pieces() -> Iterator[Piece]:
-        film = b""
-        for span, data in text.spans(PIECE_BYTES):
-            carried = span._replace(prefix=film, line=span.line - bool(film))
-            yield Piece(_parse_netflix, (carried, form, options), span.length // 16)
-            if (colon := data.rfind(b":")) >= 0:
-                film = data[data.rfind(b"\n", 0, colon) + 1 : colon] + b":\n"
-
-    return Source("Netflix Prize layout, row = user, column = film", pieces())
-
-
 def _parse_table(span: Span, form: Format, layout: Layout, options: Options) -> Triples:
-    data = span.read()
-    fields, kept = _fields(span, data, form, layout.used, (layout.row, layout.column))
+    data, id_fields = span.read(), (layout.row, layout.column)
+    fields, kept = split_fields(span, data, form, layout.used, (layout.value, layout.weight))
     try:
-        return layout.triples(
-            lambda k: _as_ids(fields[k], options) if k in (layout.row, layout.column) else fields[k], options
-        )
+        return layout.triples(lambda k: _as_ids(fields[k], options) if k in id_fields else fields[k], options)
     except BadCell as fault:
-        raise _located(span, data, form, int(kept[fault.position]), fault.reason) from None
+        raise located(span, data, form, int(kept[fault.position]), fault.reason) from None
 
 
-def _parse_netflix(span: Span, form: Format, options: Options) -> Triples:
-    data = re.sub(rb":(?=\r?\n|$)", b":" + b"," * (form.width - 1), span.read())
-    fields, kept = _fields(span, data, form, [0] if options.pairs else [0, 1], (0,))
-    is_film = ids.to_numpy(pc.ends_with(fields[0], ":"))
-    films = np.array([int(name[:-1]) for name in fields[0].filter(is_film).to_pylist()], np.int64)
-    entries = np.flatnonzero(~is_film)
-    try:
-        rows = fields[0].take(entries)
-        values = None if options.pairs else fields[1].take(entries)
-        return long_triples(rows, films[is_film.cumsum()[entries] - 1], values, None, options)
-    except BadCell as fault:
-        raise _located(span, data, form, int(kept[entries[fault.position]]), fault.reason) from None
-
-
-def _fields(
-    span: Span, data: bytes, form: Format, used: list[int], id_fields: tuple[Any, ...]
+def split_fields(
+    span: Span, data: bytes, form: Format, used: list[int], repetitive: tuple[int | None, ...]
 ) -> tuple[dict[int, Any], Any]:
-    """The used columns as text, without blank lines, and the records that were kept. Values are dictionaries."""
-    import pyarrow.csv as arrow
+    """The used columns as text, without blank lines, and the records that were kept.
 
-    names = [str(k) for k in range(form.width)]
+    The `repetitive` ones come as dictionaries.
+    """
+    import pyarrow.csv as arrow
 
     def on_uneven(row: Any) -> str:
         lines = (cells for _, cells in form.records(row.text.encode()))
         return "skip" if all(not any(cells) or headers.is_comment(cells) for cells in lines) else "error"
 
+    kinds = {str(k): pa.dictionary(pa.int32(), pa.string()) if k in repetitive else pa.string() for k in used}
     try:
         table = arrow.read_csv(
             pa.BufferReader(form.normalise(data) or b"\n"),
-            arrow.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=names),
+            arrow.ReadOptions(use_threads=False, block_size=len(data) + 2, column_names=[*map(str, range(form.width))]),
             arrow.ParseOptions(delimiter=form.delimiter, invalid_row_handler=on_uneven),
-            arrow.ConvertOptions(
-                include_columns=[names[k] for k in used],
-                column_types={
-                    names[k]: pa.string() if k in id_fields else pa.dictionary(pa.int32(), pa.string()) for k in used
-                },
-            ),
+            arrow.ConvertOptions(include_columns=list(kinds), column_types=kinds),
         )
     except pa.ArrowInvalid as error:
         raise _malformed(span, data, form, error) from None
-    fields = {k: column.combine_chunks() for k, column in zip(used, table.columns, strict=True)}
-    empty = np.True_
-    for k in sorted(used, key=lambda k: k in id_fields):
-        column = fields[k].dictionary_encode()
-        if not (blanks := ids.matches(column.dictionary, r"^\s*$")).any():
-            return fields, range(table.num_rows)
-        empty = empty & blanks[ids.to_numpy(column.indices)]
-    kept = np.flatnonzero(~empty)
-    return {k: column.take(kept).cast(pa.string()) for k, column in fields.items()}, kept
+    fields = {k: ids.as_column(column) for k, column in zip(used, table.columns, strict=True)}
+    blank = _blank_lines([fields[k] for k in sorted(used, key=lambda k: k not in repetitive)])
+    if not len(blank):
+        return fields, range(table.num_rows)
+    kept = np.delete(np.arange(table.num_rows), blank)
+    return {k: column.take(ids.to_arrow(kept)).cast(pa.string()) for k, column in fields.items()}, kept
+
+
+def _blank_lines(columns: list[Any]) -> np.ndarray:
+    """Each column is looked at only in the lines that are blank so far, which are soon none."""
+    first = ids.code_text(columns[0]) if pa.types.is_dictionary(columns[0].type) else None
+    if first and not ids.matches(first.distinct, "^$").any():
+        return np.empty(0, int)
+    lines = np.arange(len(columns[0]))
+    for column in columns:
+        cells = pc.utf8_trim_whitespace(column.take(ids.to_arrow(lines)).cast(pa.string()))
+        if not len(lines := lines[ids.to_numpy(pc.binary_length(cells)) == 0]):
+            break
+    return lines
 
 
 def _as_ids(column: Any, options: Options) -> Any:
@@ -257,7 +224,7 @@ def _as_ids(column: Any, options: Options) -> Any:
     return pa.DictionaryArray.from_arrays(column.indices, cells, safe=False)
 
 
-def _located(span: Span, data: bytes, form: Format, record: int, reason: str) -> InputError:
+def located(span: Span, data: bytes, form: Format, record: int, reason: str) -> InputError:
     lines = (line for line, cells in form.records(data) if len(cells) == form.width)
     return _at_line(span, data, next(islice(lines, record, None)), reason)
 

@@ -89,6 +89,8 @@ def without_missing(triples: Triples) -> Triples:
 
 
 def concatenate(parts: list[Coded]) -> Coded:
+    if len(parts) == 1:
+        return parts[0]
     offsets = np.cumsum([0, *(len(part.distinct) for part in parts)]).astype(np.uint32)
     codes = np.concatenate([part.codes + offset for part, offset in zip(parts, offsets, strict=False)])
     return Coded(codes, ids.concatenate([part.distinct for part in parts]))

@@ -128,7 +128,7 @@ class LogBarrier(Solver):
                 else np.array(self.lam, float).reshape(-1)
             )
         # Algorithm 1 ends on the bound, where the barrier is infinite.
-        rows = np.concatenate(found.rows.map(factors_of).collect())
+        rows = found.rows.map(factors_of).joined()
         return _begin(problem, problem.blocks, rows, 0.9 * found.columns.factors, found.link, found.alpha, path)
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:

@@ -54,7 +54,7 @@ class Checkpoint:
         storage.check_writable(self.path, "checkpoint", force=True)
         self.due = time.monotonic() + self.every
         url = storage.locate(self.source or self.path)
-        if "zarr.json" not in storage.names_in(url):
+        if not storage.is_published(url):
             return problem, None
         stored = storage.Stored.open(url, "checkpoint")
         meta = stored.meta

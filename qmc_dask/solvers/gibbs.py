@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..blocks import join_rows
 from ..errors import InputError
 from ..factors import NOTHING, Factors
 from ..kernels import links, products
@@ -24,7 +25,6 @@ from ..kernels.variational import Posterior, RowPrior
 from ..kernels.vectors import Array, pad
 from ..likelihoods import Gaussian
 from ..observations import Observations
-from ..records import join_rows
 from . import habits
 from .habits import Habits
 from .priors import COLUMNS, ROWS, Moments, Prior, as_side, canonical, turn
@@ -107,7 +107,7 @@ class Gibbs(Solver):
             problem.pulse("warming up")
             state, _ = warm.step(problem, state, iteration)
         rows, columns = (
-            _chain(join_rows(state.rows.collect()), state.row_prior, problem.height),
+            _chain(state.rows.joined(), state.row_prior, problem.height),
             _chain(state.columns, state.column_prior, problem.height),
         )
         return State(rows, columns, state.link, state.link, state.habits)
@@ -156,7 +156,7 @@ def _chain(posterior: Posterior, prior: Prior, height: int) -> Chain:
 
 
 def _row_features(problem: Problem, found: Habits) -> Array:
-    return np.concatenate(habits.row_features(problem, found).collect())
+    return habits.row_features(problem, found).joined()
 
 
 def _sweep(

@@ -80,7 +80,7 @@ def as_formulas(problem: Problem, habits: Habits, row_weights: Array, column_wei
     if not habits.basis.size:
         return Habit(rows, NOTHING, ranges[0]), Habit(columns, NOTHING, ranges[1])
     row_hints = habits.basis @ rows[2:]
-    column_hints = np.concatenate(problem.blocks.map(_column_hints, habits.basis @ columns[2:]).collect())
+    column_hints = problem.blocks.map(_column_hints, habits.basis @ columns[2:]).joined()
     return Habit(rows[:2], row_hints, ranges[0]), Habit(columns[:2], column_hints, ranges[1])
 
 

@@ -1,8 +1,6 @@
 """The one loop: stopping, progress, history, validation, checkpoints and changes of workers, for every solver."""
 
-import ctypes
 import math
-import platform
 import signal
 import threading
 import time
@@ -17,7 +15,6 @@ from ..blocks import Blocks
 from ..display import progress_bar, say
 from ..errors import FitError, InputError
 from ..factors import Factors
-from ..records import join_rows
 from .checkpoints import Best, Checkpoint, Progress
 from .problem import Problem, Solver, task_count
 
@@ -106,13 +103,12 @@ class Loop:
                 problem, bounds=problem.data.bounds(slots) if slots > len(problem.bounds) else problem.bounds
             )
         if moved or (self.roster and len(self.progress.history) % LINEAGE == 0):
-            fields = (problem.spread(join_rows(x.collect())) if isinstance(x, Blocks) else x for x in state)
+            fields = (problem.spread(x.joined()) if isinstance(x, Blocks) else x for x in state)
             self.problem, self.progress = problem, self.progress._replace(state=type(state)(*fields))
 
     def _outcome(self, stopped: bool) -> Outcome:
         state, history, converged, best = self.progress
-        if self.problem.streamed and platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)  # Memory is short, and the allocator still holds an old state's room.
+        self.problem.forget()  # The model needs the room.
         factors = best.factors if best else self.solver.factors(self.problem, state)
         if not all(math.isfinite(side.means.sum(dtype=float)) for side in factors[:2]):
             raise FitError("The fit broke down: its factors are not finite. Check any sigma or thresholds given.")

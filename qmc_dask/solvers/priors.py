@@ -12,6 +12,7 @@ import numpy as np
 from ..factors import Habit, Side, closed
 from ..kernels.variational import Posterior
 from ..kernels.vectors import Array, aligned, pad
+from ..memory import make_room
 
 ROWS, COLUMNS = -1, -2  # Each side's pinned lane.
 FLOOR = 1e-7  # Added to eigenvalues, as a share of the largest, so that an unused dimension stays invertible.
@@ -160,6 +161,7 @@ def _draw_covariance(scatter: Array, n: float, rng: np.random.Generator) -> Arra
 def as_side(pieces: list[Posterior], counts: Array, prior: Prior, habit: Habit) -> Side:
     """One side of the model. Unknown and empty rows are like the rarely seen ones, before any evidence."""
     width, used, counts = pieces[0].means.shape[1], len(prior.covariance), closed(counts)
+    make_room(8 * width * len(counts))
     means, variances = (aligned(len(counts), width, np.float32) for _ in range(2))
     np.concatenate([piece.means for piece in pieces], out=means[:-1])
     np.concatenate([piece.variances for piece in pieces], out=variances[:-1])

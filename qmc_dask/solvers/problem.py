@@ -15,7 +15,7 @@ from ..kernels.block import Block
 from ..kernels.links import GAUSSIAN, Link
 from ..kernels.vectors import Array
 from ..likelihoods import Likelihood
-from ..observations import BLOCK_SIZE, Observations
+from ..observations import BLOCK_SIZE, Observations, even_cuts
 from ..runners import Runner
 
 T = TypeVar("T")
@@ -93,21 +93,22 @@ class Problem:
         """A second copy of the observations, in blocks of columns."""
         tasks = len(self.bounds)
         each = -(-self.size // (8 * BLOCK_SIZE * tasks)) if self.streamed else 1
-        work = np.append(0, (self.column_counts + 16).cumsum())
-        edges = np.searchsorted(work, np.linspace(0, work[-1], tasks * each + 1)).tolist()
+        edges = even_cuts(self.column_counts, tasks * each)
         return self._load(self.data.column_reader, [edges[k * each : (k + 1) * each + 1] for k in range(tasks)])
 
     def _load(self, reader: Callable[[int, int], Callable[[], Block]], bounds: list[list[int]]) -> Blocks[Block]:
-        calls = [
-            [partial(_load, reader(*span), self.data.tally.mean_weight) for span in pairwise(part)] for part in bounds
-        ]
-        return Blocks.load(self.runner, calls, keep=not self.streamed)
+        weight, keep = self.data.tally.mean_weight, not self.streamed
+        return Blocks.read(self.runner, lambda *span: partial(_load, reader(*span), weight), bounds, keep)
 
     def derived(self, make: Callable[..., T], *arguments: Any) -> T:
         """``make(self, *arguments)``, computed once. For what follows from the data and need not be saved."""
         if make not in self._derived:
             self._derived[make] = make(self, *arguments)
         return self._derived[make]
+
+    def forget(self) -> None:
+        """Let go of what was derived."""
+        self._derived.clear()
 
     def spread(self, rows: Any) -> Blocks[Any]:
         """An array with one entry per row, or a record of such, cut into the blocks."""

@@ -160,7 +160,7 @@ def is_deficient(gram: Array, columns: Array) -> bool:
 
 def cut_back(problem: Problem, rows: Blocks[Array], columns: Array, bound: float) -> tuple[Array, Array, Array]:
     """Balanced factors of the asked rank, within the bound, and their singular values."""
-    left, right, values = points.balanced(np.concatenate(rows.collect()), columns, problem.rank)
+    left, right, values = points.balanced(rows.joined(), columns, problem.rank)
     inside = bound * (1 - 1e-12)  # So that rounding cannot carry an entry over.
     shrink = math.sqrt(inside / largest_entry(pad(left, float), pad(right, float), inside))
     return shrink * left, shrink * right, shrink**2 * values

@@ -105,7 +105,7 @@ class RTRMC(Solver):
         return state, Report({"loss": state.loss / problem.size} | record, reason)
 
     def factors(self, problem: Problem, state: State) -> Factors:
-        found = points.balanced(np.concatenate(state.rows.collect()), state.basis, problem.rank)
+        found = points.balanced(state.rows.joined(), state.basis, problem.rank)
         link = points.with_noise(problem, state.link, state.loss, state.freedom)
         return Factors(*points.as_sides(problem, *found, state.penalty), link, state.offset)
 
@@ -169,7 +169,7 @@ class RTRMC(Solver):
 
         rank = state.basis.shape[1]
         wider = improved(_grown(problem, state, rank + 1))
-        shift, basis = _best_shift(np.concatenate(wider.rows.collect()), wider.basis, rank)
+        shift, basis = _best_shift(wider.rows.joined(), wider.basis, rank)
         trial = improved(
             state._replace(basis=basis, offset=wider.offset + shift, penalty=wider.penalty, radius=math.inf)
         )

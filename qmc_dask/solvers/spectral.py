@@ -23,7 +23,7 @@ def directions(problem: Problem, link: Link, rows: Blocks[Array], basis: Array, 
     vectors = start = normals(derive(problem.seed, 0, wanted), 0, problem.width, size)
     for _ in range(POWER_PASSES):
         problem.pulse("finding a start")
-        images = problem.blocks.sum(_power_pass, entries, vectors * scale / (norm or 1.0) ** 0.5)[:, :size] * scale
+        images = problem.blocks.sum(products.normal, entries, vectors * scale / (norm or 1.0) ** 0.5)[:, :size] * scale
         images /= np.float32(np.linalg.norm(images) or 1.0)
         squares, turn = np.linalg.eigh((images.T @ images).astype(float))
         vectors = images @ (turn / np.sqrt(squares.clip(0) + 1e-7))[:, ::-1].astype(np.float32)
@@ -39,8 +39,3 @@ def _residuals(block: Block, rows: Array, basis: Array, offset: float, link: Lin
         scores += products.scores(pad(rows, float), pad(basis, float), block.rows, block.columns)
     slopes = links.slopes(block, link, scores, scores[:0])[0].astype(np.float32)
     return slopes * np.repeat(1 / np.sqrt(block.counts + 1, dtype=np.float32), block.counts), float(slopes @ slopes)
-
-
-def _power_pass(block: Block, entries: Array, vectors: Array) -> Array:
-    left = products.multiply(block, entries, pad(vectors, np.float32))
-    return products.multiply_transposed(block, entries, left, len(vectors))

@@ -1,0 +1,78 @@
+"""A chunk is a run of rows as it is kept: a block in memory, or packed arrays in a store."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from . import storage
+from .errors import StorageError
+from .kernels import assembly
+from .kernels.block import Block, join
+
+PARTS = ("gaps", "observed", "weights")
+
+
+class StoredChunk(NamedTuple):
+    """Where a run of rows lies in a store. Workers load it themselves."""
+
+    folder: str
+    name: str
+    entries: dict[str, storage.Entry]
+    first: int
+    counts: np.ndarray
+    width: int
+    n_levels: int
+
+    @classmethod
+    def write(cls, block: Block, folder: str, name: str, width: int, n_levels: int) -> "StoredChunk":
+        entries = {part: storage.write_array(folder, f"{name}.{part}", x) for part, x in _packed(block).items()}
+        return cls(folder, name, entries, block.first, block.counts, width, n_levels)
+
+    @property
+    def height(self) -> int:
+        return len(self.counts)
+
+    def load(self) -> Block:
+        arrays = {part: storage.read_array(self.folder, f"{self.name}.{part}", x) for part, x in self.entries.items()}
+        starts = np.append(0, self.counts.cumsum(dtype=np.int64))
+        if all(len(array) == starts[-1] for array in arrays.values()):
+            columns, largest = assembly.from_gaps(starts, arrays["gaps"])
+            block = Block.of(self.first, starts, columns, arrays["observed"], arrays.get("weights", np.empty(0)))
+            if largest < self.width and block.levels.max(initial=0) < max(self.n_levels, 1):
+                return block
+        raise StorageError(f"{storage.redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
+
+
+Chunk = Block | StoredChunk
+
+
+def load_chunk(chunk: Chunk) -> Block:
+    return chunk if isinstance(chunk, Block) else chunk.load()
+
+
+def entries_of(chunk: Chunk) -> list[storage.Entry]:
+    """The shapes and checksums that a chunk has in a store, or would have."""
+    return (
+        [*chunk.entries.values()]
+        if isinstance(chunk, StoredChunk)
+        else [*map(storage.Entry.of, _packed(chunk).values())]
+    )
+
+
+def read_rows(chunks: list[Chunk], start: int, stop: int) -> Block:
+    return join([load_chunk(chunk).cut(start, stop) for chunk in chunks])._replace(first=start)
+
+
+def only_columns(block: Block, start: int, stop: int) -> Block:
+    return block.take(np.flatnonzero((block.columns >= start) & (block.columns < stop)))
+
+
+def read_columns(chunks: list[Chunk], start: int, stop: int) -> Block:
+    """Columns ``start:stop`` as the rows of a block. Chunks in memory must hold no others."""
+    block = join([chunk if isinstance(chunk, Block) else only_columns(chunk.load(), start, stop) for chunk in chunks])
+    return block.transposed(stop).cut(start, stop)
+
+
+def _packed(block: Block) -> dict[str, np.ndarray]:
+    arrays = assembly.to_gaps(block.starts, block.columns), block.observed, block.weights
+    return dict(zip(PARTS[: 3 if len(block.weights) else 2], arrays, strict=False))
