@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import click
+import numpy as np
 
 from .harness import data_option, median_time, out_option, report, timed
 
@@ -22,9 +24,8 @@ TARGETS = {
 
 
 def python(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)], env=os.environ | environment, check=True, capture_output=True, text=True
-    ).stdout
+    environment = os.environ | environment | {"PYTHONDONTWRITEBYTECODE": ""}  # An installed package has its bytecode.
+    return subprocess.check_output([sys.executable, *map(str, arguments)], env=environment, stderr=subprocess.DEVNULL)
 
 
 @click.command(help=__doc__)
@@ -37,10 +38,12 @@ def main(data, out):
             f"first fit, compiling, {name}": timed(python, *fit, name, NUMBA_CACHE_DIR=f"{folder}/{name}")[0]
             for name in ("variational", "auto")
         }
-        times["second fit, variational"] = median_time(
-            lambda: python(*fit, "variational", NUMBA_CACHE_DIR=f"{folder}/variational")
-        )
-    times["import numba, dask, zarr, pyarrow"] = median_time(lambda: python("-c", "import numba, dask, zarr, pyarrow"))
+        rivals = {
+            "second fit, variational": partial(python, *fit, "variational", NUMBA_CACHE_DIR=f"{folder}/variational"),
+            "import numba, dask, zarr, pyarrow": partial(python, "-c", "import numba, dask, zarr, pyarrow"),
+        }
+        turns = [[timed(call)[0] for call in rivals.values()] for _ in range(15)]
+        times |= zip(rivals, np.median(turns, axis=0), strict=True)
     times["--help"] = median_time(lambda: python("-m", "qmc_dask", "--help"))
     times |= {f"a pass over 1M ratings, {name}": float(python("-c", PASS, **flags)) for name, flags in TARGETS.items()}
     report(out, "startup", [{"task": task, "seconds": seconds} for task, seconds in times.items()])

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import click
@@ -16,26 +17,21 @@ import qmc_dask
 from qmc_dask import cli, storage, synthetic
 from qmc_dask.kernels.block import join
 
-from .harness import fresh, netflix_shaped, out_option, report, timed
+from .harness import SHAPES, fresh, netflix_shaped, out_option, report, timed
 
 PLAIN = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
 
 
-def write_csv(block, path, text):
+def write_csv(block, path, text=False):
     """Shuffled, and with gaps between the users' ids."""
-    rows = block.rows * 5 + 6
+    rows, order = block.rows, np.arange(block.size, dtype=np.uint32)
+    np.random.default_rng(0).shuffle(order)
     with open(path, "wb") as file:
         file.write(b"user,item,rating\n")
-        for some in np.array_split(np.random.default_rng(0).permutation(block.size).astype(np.uint32), 20):
-            ids = [pa.array(side[some]) for side in (rows, block.columns)]
-            ids = (
-                [
-                    pc.binary_join_element_wise(name, side.cast(pa.string()), "")
-                    for name, side in zip("ui", ids, strict=True)
-                ]
-                if text
-                else ids
-            )
+        for some in np.array_split(order, block.size // 5_000_000 + 1):
+            ids = pa.array(rows[some] * 5 + 6), pa.array(block.columns[some])
+            if text:
+                ids = [pc.binary_join_element_wise(x, y.cast(pa.string()), "") for x, y in zip("ui", ids, strict=True)]
             pyarrow.csv.write_csv(pa.table([*ids, block.levels[some] + 1], list("abc")), file, PLAIN)
 
 
@@ -50,6 +46,14 @@ def write_netflix(block, path):
                 file,
                 PLAIN,
             )
+
+
+WRITERS = {"shuffled CSV": write_csv, "text ids": partial(write_csv, text=True), "Netflix layout": write_netflix}
+
+
+def _write(size, name, path):
+    WRITERS[name](join(list(netflix_shaped(size).data.chunks)), path)
+    return {}
 
 
 def _ingest(source):
@@ -85,20 +89,16 @@ def main():
 
 @main.command()
 @out_option
-def ingest(out):
+@click.option("--size", "sizes", type=click.Choice(SHAPES), multiple=True, default=[10**7, 10**8], show_default=True)
+def ingest(out, sizes):
+    """A shuffled CSV of each size, and other layouts at 100M. A billion takes 35 GB of disk, and 14 GB to generate."""
     lines = []
-    for size in (10**7, 10**8):
-        block = join(list(netflix_shaped(size).data.chunks))
-        writers = {
-            "shuffled CSV": lambda *x: write_csv(*x, False),
-            "text ids": lambda *x: write_csv(*x, True),
-            "Netflix layout": write_netflix,
-        }
-        for name, write in list(writers.items())[: 3 if size == 10**8 else 1]:
+    for size in sizes:
+        for name in list(WRITERS)[: 3 if size == 10**8 else 1]:
             with tempfile.TemporaryDirectory() as folder:
-                write(block, source := f"{folder}/ratings.txt")
+                fresh(_write, size, name, source := f"{folder}/ratings.txt")
                 lines.append({"ratings": size, "input": name} | fresh(_ingest, source))
-                if name == "shuffled CSV":
+                if name == "shuffled CSV" and size < 10**9:
                     lines[-1]["times pandas.read_csv"] = lines[-1]["seconds"] / fresh(_pandas, source)["seconds"]
     report(out, "volume-ingest", lines)
 

@@ -1,7 +1,5 @@
 """The user's own wide table back, with its blanks filled in and everything else as it was."""
 
-import io
-import re
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -17,7 +15,7 @@ from .ingestion import ingest
 from .metrics import Forecast
 from .readers import Options, files, tables
 from .readers.layout import Layout
-from .readers.text import Table
+from .rewriting import Original
 
 
 class Filler(NamedTuple):
@@ -40,18 +38,15 @@ class Filler(NamedTuple):
         model = fit(ingest((rows, columns, values), levels=reading.levels, as_is=True), **self.fitting)
         if self.expected and reading.declared.dtype == object:
             raise InputError("Text levels have no expected value.")
+        levels: Any = model.levels
+        places = model.rows.find(np.arange(triples.unnamed)), model.columns.find(np.arange(len(layout.items)))
         missing = np.ones((len(layout.items), triples.unnamed), bool)
         missing[columns, rows] = False
         for item, (column, blank) in enumerate(zip(layout.items, missing, strict=True)):
             if len(lines := np.flatnonzero(blank)):
-                j = np.full(len(lines), model.columns.find(np.array([item]))[0])
-                forecast = Forecast.of(model.factors, model.rows.find(lines), j)
-                levels = model.levels
-                yield (
-                    column,
-                    lines,
-                    forecast.typical(levels) if self.expected or levels is None else levels[forecast.median()],
-                )
+                forecast = Forecast.of(model.factors, places[0][lines], np.full(len(lines), places[1][item]))
+                by_level = levels is not None and not self.expected
+                yield column, lines, levels[forecast.median()] if by_level else forecast.typical(levels)
 
 
 def complete(
@@ -87,7 +82,7 @@ def complete(
         raise InputError(
             f"complete takes one file and writes the same kind: name the output like the input ({file.suffix})."
         )
-    content = _fill_parquet(file, filler) if kind == "parquet" else _fill_text(file, filler, out)
+    content = _fill_parquet(file, filler) if kind == "parquet" else _fill_text(file, filler, str(out))
     with outputs.open_file(out) as stream:
         stream.write(content)
     return None
@@ -105,11 +100,7 @@ def _fill_frame(frame: Any, filler: Filler) -> Any:
         cells = filled.iloc[:, column - shift].copy()
         try:
             cells.iloc[lines] = values.astype(str) if cells.dtype == "string" else values
-        except (
-            TypeError,
-            ValueError,
-            NotImplementedError,
-        ):  # Its type cannot hold them, as when integers meet expected values.
+        except (TypeError, ValueError, NotImplementedError):  # As when integers meet expected values.
             cells = cells.astype(object)
             cells.iloc[lines] = values
             cells = cells.infer_objects()
@@ -142,78 +133,7 @@ def _fill_parquet(file: files.File, filler: Filler) -> Any:
     return sink.getvalue()
 
 
-def _fill_text(file: files.File, filler: Filler, out: storage.Location | None) -> bytes:
-    text, options = readers.as_text(file, Options(**filler.reading))
-    _, form, layout, skip = Table.of(text, text.head(), options)
-    content = b"".join(data for _, data in text.spans(2**24))
-    ends, grid = zip(*form.records(content), strict=True)
-    used = layout.used
-    entries = [
-        k for k, cells in enumerate(grid) if ends[k] > skip and len(cells) == form.width and any(cells[c] for c in used)
-    ]
-    changes: dict[int, dict[int, Any]] = {}
-    for column, lines, values in filler.blanks(layout, lambda c: pa.array([grid[k][c] for k in entries])):
-        for line, value in zip(lines.tolist(), values.tolist(), strict=True):
-            changes.setdefault(entries[line], {})[column] = value
-    if _kind(str(out)) == "workbook":
-        return _fill_workbook(file, options, changes, str(out))
-    comma = options.decimal == "," or (
-        form.separator != ","
-        and any(re.fullmatch(r"-?\d+,\d+", grid[k][c]) for k in entries[:500] for c in layout.items)
-    )
-    raw = io.StringIO(content.decode(errors="surrogateescape"), newline="").readlines()
-    records = ["".join(raw[start:stop]) for start, stop in zip((0, *ends), ends, strict=False)]
-    for k, change in changes.items():
-        records[k] = _rewritten(records[k], form.separator, change, comma)
-    if file.suffix in files.WORKBOOKS:
-        return _sheet_as_csv("".join(records), "\t" if str(out).lower().endswith(".tsv") else ",")
-    return "".join(records).encode(text.encoding, errors="surrogateescape")
-
-
-def _rewritten(record: str, separator: str, change: dict[int, Any], comma: bool) -> str:
-    """A record with some cells replaced, and every other character kept."""
-    body, between = record.rstrip("\r\n"), r"[ \t]+" if separator == " " else re.escape(separator)
-    start = len(body) - len(body.lstrip()) if separator == " " else 0
-    cells = re.findall(rf'( *"(?:[^"]|"")*" *?|.*?)({between}|\Z)', body[start:], re.DOTALL)
-    for column, value in change.items():
-        cell = (
-            outputs.guarded(pa.array([value]))[0].as_py()
-            if isinstance(value, str)
-            else f"{value:.10g}".replace(".", "," if comma else ".")
-        )
-        cells[column] = (
-            '"' + cell.replace('"', '""') + '"' if separator in cell or '"' in cell else cell,
-            cells[column][1],
-        )
-    return body[:start] + "".join(map("".join, cells)) + record[len(body) :]
-
-
-def _sheet_as_csv(text: str, delimiter: str) -> bytes:
-    """What was text in the workbook must stay text in a CSV file."""
-    import csv
-
-    result = io.StringIO()
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter="\t")
-    csv.writer(result, delimiter=delimiter).writerows(
-        outputs.guarded(pa.array(row, pa.string())).to_pylist() for row in rows
-    )
-    return result.getvalue().encode()
-
-
-def _fill_workbook(file: files.File, options: Options, changes: dict[int, dict[int, Any]], out: str) -> bytes:
-    import openpyxl
-
-    if file.suffix != ".xlsx" or not out.lower().endswith(".xlsx"):
-        raise InputError(
-            "Only .xlsx workbooks can be written. Save the table as .xlsx, or name a .csv file as the output."
-        )
-    with file.open() as stream:
-        book, result = openpyxl.load_workbook(io.BytesIO(stream.read())), io.BytesIO()
-    # Formatting alone gives an empty sheet a size, so the table's sheet is told by its values.
-    filled = (sheet for sheet in book.worksheets if any(cell is not None for row in sheet.values for cell in row))
-    sheet = book[options.sheet] if options.sheet else next(filled)
-    for line, change in changes.items():
-        for column, value in change.items():
-            sheet.cell(line + 1, column + 1, value).data_type = "s" if isinstance(value, str) else "n"
-    book.save(result)
-    return result.getvalue()
+def _fill_text(file: files.File, filler: Filler, out: str) -> bytes:
+    original = Original(file, Options(**filler.reading))
+    write = original.as_workbook if _kind(out) == "workbook" else original.as_text
+    return write(filler.blanks(original.layout, original.field), out)

@@ -168,9 +168,8 @@ def _held_out(validation: Any, problem: Problem, options: dict[str, Any]) -> Obs
     if validation is None:
         return None
     levels = {} if isinstance(problem.likelihood, likelihoods.Gaussian) else {"levels": problem.data.levels}
-    held_out = as_observations(
-        validation, **({} if readers.is_stored(validation) else options | {"as_is": True} | levels)
-    )
+    reading: dict[str, Any] = {} if readers.is_stored(validation) else options | {"as_is": True} | levels
+    held_out = as_observations(validation, **reading)
     if not len(held_out):
         raise InputError("There are no observations to validate on.")
     return held_out

@@ -140,8 +140,7 @@ def _seen(model: "Model", seen: Any, positions: Array) -> tuple[Seen | Folded, .
     if seen is False:
         return ()
     if seen is not None:
-        stored = readers.is_stored(seen)
-        data = as_observations(seen, **({} if stored else {"as_is": True, "pairs": True}))
+        data = as_observations(seen) if readers.is_stored(seen) else as_observations(seen, as_is=True, pairs=True)
         return Seen(data), *(source for source in model.seen if isinstance(source, Folded))
     if not model.knows_training and ((positions >= 0) & (positions < len(model.rows.root))).any():
         raise InputError(

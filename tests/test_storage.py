@@ -1,5 +1,6 @@
 """Stores and models are whole and right, or they do not open."""
 
+import gc
 import json
 import shutil
 import subprocess
@@ -131,3 +132,18 @@ def test_split_keeps_ids_and_levels_and_loses_nothing(store, generated, tmp_path
 
 def test_credentials_are_redacted():
     assert storage.redact("at s3://key:secret@bucket/a?token=t now") == "at s3://bucket/a now"
+
+
+def test_large_files_pass_through_a_store_that_is_then_removed(tmp_path, generated, monkeypatch):
+    generated.data.to_frame().to_csv(tmp_path / "a.csv", index=False)
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("qmc_dask.ingestion.LARGE_FILES", 1000)
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    model = qmc_dask.fit(tmp_path / "a.csv", solver="variational", max_iter=2)
+    assert len(list(scratch.iterdir())) == 1
+    assert len(model.recommend(0, n=3)) == 3
+    del model
+    gc.collect()
+    with pytest.raises(qmc_dask.InputError):
+        qmc_dask.fit(tmp_path / "a.csv", levels=[1, 2])
+    assert not list(scratch.iterdir())

@@ -13,7 +13,7 @@ from .. import readers, storage
 from ..display import brief
 from ..errors import QMCError
 from ..fitting import fit
-from ..ingestion import as_observations, ingest
+from ..ingestion import ingest
 from ..observations import Observations
 from ..runners import ClusterRunner
 from ..solvers.checkpoints import Checkpoint
@@ -76,7 +76,7 @@ class Attempt:
         if not self._is_published():
             data = self._data(runner, reading)
             if readers.is_location(held_out := fitting.get("validation")) and not readers.is_stored(held_out):
-                fitting["validation"] = as_observations(held_out, **reading | {"as_is": True})
+                fitting["validation"] = ingest(held_out, **dict(reading, as_is=True))
             self._pulse("fitting")
             checkpoint = Checkpoint(
                 self._own("checkpoint.zarr"),

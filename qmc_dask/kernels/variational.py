@@ -27,7 +27,7 @@ from .links import (
     workspace,
 )
 from .rows import assign, axpy, combine, dot, dots
-from .vectors import Array, aligned, lanes, load, pad, store, total, zeros
+from .vectors import Array, aligned, lanes, load, pad, prefetch, store, total, zeros
 
 LOGIT_STEP = 2.0  # The logit's curvature vanishes in its tails, so the scores' steps need a cap.
 
@@ -52,6 +52,15 @@ class Pulls(NamedTuple):
 
     sums: Array  # (columns, width): the gradient, and in the pinned lane the total curvature
     spreads: Array  # (columns,) slope of the log-likelihood in the log of each column's noise
+
+
+@inline
+def _look_ahead(picks: Array, others: Array, sums: Array) -> None:
+    """Ask for the columns that come next. A short row would otherwise spend most of its time waiting for them."""
+    for j in picks:
+        for k in range(0, others.shape[1], lanes(others)):
+            prefetch(others, (j, k))
+            prefetch(sums, (j, k // 2))
 
 
 @inline
@@ -105,6 +114,7 @@ def _sweep(
     for i in range(len(block.starts) - 1):
         picks = block.columns[block.starts[i] : block.starts[i + 1]]
         n, mean, variance, blur = len(picks), own.means[i], own.variances[i], 0.0
+        _look_ahead(block.columns[block.starts[i + 1] : block.starts[i + 1] + min(n, 16)], others, pulls.sums)
         for _ in range(passes if n else 0):
             bracket(block, block.starts[i], n, link, work)
             sharpen(work, picks, own.scales[i], scales)

@@ -181,6 +181,22 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to bring the vector at ``array[index]`` into the cache, and go on."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, word = (
+            builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t),
+            ir.IntType(32),
+        )
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, word(0), word(3), word(1)])  # To be read, kept close, and as data.
+
+    return types.void(array, index), generate
+
+
+@intrinsic
 def read(_: Any, array: Any, index: Any) -> Any:
     """``array[index]`` without the test for a negative index."""
 

@@ -32,11 +32,7 @@ def is_stored(data: Any) -> bool:
 def size_on_disk(data: Any) -> int:
     """About how many bytes of raw files `data` names, once they are decompressed."""
     places = [x for x in (data if isinstance(data, list) else [data]) if is_location(x) and not storage.is_stored(x)]
-    return sum(
-        file.size * (4 if file.compression or file.suffix == ".parquet" else 1)
-        for place in places
-        for file in files.expand(place)
-    )
+    return sum(file.unpacked_size for place in places for file in files.expand(place))
 
 
 def sources(data: Any, options: Options, tasks: int = 1) -> Iterator[Source]:
@@ -44,11 +40,12 @@ def sources(data: Any, options: Options, tasks: int = 1) -> Iterator[Source]:
     library = type(data).__module__.partition(".")[0]
     if isinstance(data, list | tuple) and data and all(is_location(x) or isinstance(x, Observations) for x in data):
         for item in data:
-            yield from sources(item, options, tasks)
+            yield from sources(item, options, -(-tasks // len(data)))
     elif is_location(data) and storage.is_stored(data):
         yield _observations(Observations.open(data), options)
     elif is_location(data):
-        yield from (_file(file, options, tasks) for file in files.expand(data))
+        found = files.expand(data)
+        yield from (_file(file, options, -(-tasks // len(found))) for file in found)
     elif isinstance(data, Observations):
         yield _observations(data, options)
     elif isinstance(data, tuple):
@@ -60,7 +57,7 @@ def sources(data: Any, options: Options, tasks: int = 1) -> Iterator[Source]:
     elif library == "dask" and hasattr(data, "columns"):
         yield tables.dask_frame(data, options)
     elif hasattr(data, "columns") and hasattr(data, "__arrow_c_stream__"):
-        yield tables.frame(data if hasattr(data, "iloc") else pa.table(data), options)
+        yield tables.frame(data if hasattr(data, "iloc") else pa.table(data), options, tasks)
     else:
         raise InputError(
             f"Cannot read data of type {type(data).__name__}. Give a path, a (rows, columns, values) tuple, "
@@ -112,10 +109,10 @@ def _recognise(file: files.File, options: Options, tasks: int) -> Source:
     if not head.strip(b" \t\r\n,;"):
         return Source("empty", [])
     if matrices.is_matrix_market(head):
-        return matrices.matrix_market(content, head, options)
+        return matrices.matrix_market(content, head, options, tasks)
     if netflix.is_netflix(head):
         return netflix.source(content, head, options)
-    return text.Table.of(content, head, options).source(options)
+    return text.Table.of(content, head, options).source(options, tasks)
 
 
 def _observations(data: Observations, options: Options) -> Source:

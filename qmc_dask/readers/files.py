@@ -44,6 +44,11 @@ class File(NamedTuple):
         return posixpath.splitext(stem)[1] if self.compression else suffix
 
     @property
+    def unpacked_size(self) -> int:
+        """A rough guess, for a file that is compressed."""
+        return self.size * (4 if self.compression or self.suffix in PARQUET else 1)
+
+    @property
     def seekable(self) -> bool:
         return self.content is None and not self.compression and "http" not in self.system.protocol
 

@@ -14,7 +14,18 @@ from .files import File
 from .layout import Layout
 from .options import Options
 from .text import Format, Table, Text
-from .triples import PIECE, Piece, Source, Triples, check_lengths, code_values, long_triples, without_missing
+from .triples import (
+    PIECE,
+    Piece,
+    Source,
+    Triples,
+    check_lengths,
+    code_values,
+    join,
+    long_triples,
+    share,
+    without_missing,
+)
 
 
 def columns(arrays: tuple[Any, ...], options: Options, tasks: int) -> Source:
@@ -23,7 +34,7 @@ def columns(arrays: tuple[Any, ...], options: Options, tasks: int) -> Source:
         raise InputError(f"A tuple of data is (rows, columns, values) with optional weights, not {len(arrays)} arrays.")
     given = tuple(as_column(array) for array in arrays[: 2 if options.pairs else 4])
     size = check_lengths(given)
-    step = min(PIECE, max(2**16, -(-size // tasks)))
+    step = share(size, tasks)
     pieces = [
         Piece(_parse_columns, ([a[k : k + step] for a in given], options, k), PIECE) for k in range(0, size, step)
     ]
@@ -90,7 +101,7 @@ def is_matrix_market(head: bytes) -> bool:
     return head.lstrip()[:14].lower() == b"%%matrixmarket"
 
 
-def matrix_market(text: Text, head: bytes, options: Options) -> Source:
+def matrix_market(text: Text, head: bytes, options: Options, tasks: int) -> Source:
     """The file counts from 1, and positions from 0, as in SciPy."""
     lines = head.decode(errors="replace").lower().splitlines()
     banner = next(line for line in lines if line.strip()).split()
@@ -104,7 +115,7 @@ def matrix_market(text: Text, head: bytes, options: Options) -> Source:
     if arrangement == "array":
         return _matrix_market_array(text, shape, options)
     layout = Layout(["row", "column", "value"], False, 0, 1, None if options.pairs else 2)
-    table = Table(text, Format(" ", 2 if field == "pattern" else 3), layout, skip).source(options)
+    table = Table(text, Format(" ", 2 if field == "pattern" else 3), layout, skip).source(options, tasks)
     mirror = {"general": 0, "skew-symmetric": -1}.get(symmetry, 1)
     pieces = (p._replace(parse=partial(_from_one, p.parse, text.file.name, shape, mirror)) for p in table.pieces)
     return Source(
@@ -158,7 +169,10 @@ def _from_one(parse: Any, name: str, shape: tuple[int, int], mirror: int, *argum
     for side, size in zip(triples[:2], shape, strict=True):
         if not isinstance(side.distinct, np.ndarray) or ((side.distinct < 1) | (side.distinct > size)).any():
             raise InputError(f"{name} has an index that is not a whole number from 1 to {size}.")
-    rows, cols = (side.distinct[side.codes] - 1 for side in triples[:2])
-    values, off = triples.values.distinct[triples.values.codes], (rows != cols) & bool(mirror)
-    both = np.append(rows, cols[off]), np.append(cols, rows[off]), np.append(values, mirror * values[off])
-    return long_triples(*both, None, Options())._replace(missing=triples.missing)
+    rows, cols = (Coded(side.codes, side.distinct - 1) for side in triples[:2])
+    given = triples._replace(rows=rows, columns=cols)
+    if not mirror:
+        return given
+    off = rows.distinct[rows.codes] != cols.distinct[cols.codes]
+    sides = cols, rows, Coded(triples.values.codes, mirror * triples.values.distinct + 0.0)
+    return join([given, Triples(*(Coded(side.codes[off], side.distinct) for side in sides))])  # type: ignore[arg-type]

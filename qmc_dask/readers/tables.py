@@ -15,13 +15,14 @@ from . import layout as layouts
 from .files import File
 from .layout import Layout
 from .options import Options
-from .triples import PIECE, Piece, Source, Triples
+from .triples import PIECE, Piece, Source, Triples, share
 
 
-def frame(table: Any, options: Options) -> Source:
+def frame(table: Any, options: Options, tasks: int) -> Source:
     """A pandas frame or an Arrow table."""
     table, layout = recognise(table, options)
-    step = max(1, PIECE // max(1, len(layout.items)))
+    across = max(1, len(layout.items))
+    step = max(1, share(len(table) * across, tasks) // across)
     cut = table.slice if isinstance(table, pa.Table) else lambda start, n: table.iloc[start : start + n]
     pieces = [Piece(_parse, (cut(k, step), layout, options, "The table", k), PIECE) for k in range(0, len(table), step)]
     return _source("table", layout, pieces)

@@ -21,7 +21,7 @@ from .files import File
 from .headers import Grid
 from .layout import Layout, choose
 from .options import Options
-from .triples import Piece, Source, Triples
+from .triples import PIECE, Piece, Source, Triples, share
 
 PIECE_BYTES = 2**25
 HEAD_BYTES = 2**18
@@ -43,12 +43,11 @@ class Format(NamedTuple):
         return self.separator if len(self.separator) == 1 else "\x1f"
 
     def normalise(self, data: bytes) -> bytes:
-        if self.separator == " " and (
-            any(x in data for x in (b"  ", b"\t", b"\n ", b" \n", b" \r")) or data.strip(b" ") != data
-        ):
-            return b"\n".join(map(b" ".join, map(bytes.split, data.splitlines())))
+        """With one character between fields, as Arrow needs."""
+        if self.separator == " ":
+            return _single_spaced(data)
         data = data.replace(self.separator.encode(), b"\x1f") if len(self.separator) > 1 else data
-        if b'"' in data and self.separator != " " and self.delimiter.encode() + b' "' in data:
+        if b'"' in data and self.delimiter.encode() + b' "' in data:
             # Arrow sees a quote only at the very start of a cell.
             quoted = rf'(?<![^{re.escape(self.delimiter)}\r\n]) *("[^"]*(?:""[^"]*)*")'
             return re.sub(quoted.encode(), rb"\1", data)
@@ -147,10 +146,17 @@ class Table(NamedTuple):
         layout = choose(header, sample, form.width, options)
         return cls(text, form, layout, records[above - 1][0] if above else 0)
 
-    def source(self, options: Options) -> Source:
-        spans = self.text.spans(PIECE_BYTES // (4 if self.layout.items else 1), self.skip)
+    def source(self, options: Options, tasks: int) -> Source:
+        most = PIECE_BYTES // (4 if self.layout.items else 1)  # A wide table has more entries in as many bytes.
+        step = share(self.text.file.unpacked_size, tasks, most, 2**20)
+        whole = step if self.text.file.unpacked_size > step else most  # Bytes that deserve a task of their own.
         pieces = (
-            Piece(_parse_table, (span, self.format, self.layout, options), span.length // 16) for span, _ in spans
+            Piece(
+                _parse_table,
+                (span, self.format, self.layout, options),
+                span.length * PIECE // whole,
+            )
+            for span, _ in self.text.spans(step, self.skip)
         )
         separator = SEPARATORS.get(self.format.separator, repr(self.format.separator))
         titles = self.skip - self.layout.has_header
@@ -277,6 +283,15 @@ def _usual_width(grid: Grid) -> tuple[int, float]:
     widths = Counter(len(cells) for cells in grid if any(cells) and not headers.is_comment(cells)) or Counter([1])
     width = max(widths, key=lambda width: (widths[width] * (1 if width > 1 else 0.25), width))
     return width, widths[width] / widths.total()
+
+
+def _single_spaced(data: bytes) -> bytes:
+    """With each run of spaces and tabs as one space, and none at either end of a line."""
+    codes = np.frombuffer(b"\n" + data.replace(b"\t", b" ") + b"\n", np.uint8)
+    for side, neighbours in [(1, b" \r\n"), (-1, b"\r\n")]:
+        spare = (codes == ord(" ")) & np.roll(np.logical_or.reduce([codes == code for code in neighbours]), side)
+        codes = codes[~spare] if spare.any() else codes
+    return codes[1:-1].tobytes()
 
 
 def _last_line_end(data: bytes) -> int:

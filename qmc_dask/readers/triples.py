@@ -59,6 +59,11 @@ class Source(NamedTuple):
     expected: int | None = None  # Entries that a header promises.
 
 
+def share(size: int, tasks: int, most: int = PIECE, least: int = 2**16) -> int:
+    """How much of an input goes into one piece, so that every task gets one."""
+    return max(1, min(most, max(least, size // tasks + least // 16)))
+
+
 def long_triples(rows: Any, columns: Any, values: Any, weights: Any, options: Options) -> Triples:
     """Triples from equally long columns. `values` is None for pairs."""
     coded = ids.code_ids(rows), ids.code_ids(columns)

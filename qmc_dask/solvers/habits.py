@@ -49,7 +49,7 @@ def find(problem: Problem) -> Habits:
     if np.linalg.eigvalsh(gram[2:, 2:])[-1] <= 1.1 * _random_edge(problem):
         basis, vectors, gram = basis[:, :0], vectors[:, :0], gram[:2, :2]
     raw = _raw(counts, vectors)
-    column_map = _feature_map(raw.T.astype(float) @ raw)
+    column_map = _feature_map((raw.T @ raw).astype(float))
     return Habits(basis, _feature_map(gram), raw @ column_map, column_map)
 
 

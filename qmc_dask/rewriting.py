@@ -1,0 +1,103 @@
+"""Put values into some cells of a text file or workbook, and keep every other character of it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from . import outputs, readers
+from .errors import InputError
+from .readers import Options
+from .readers.files import WORKBOOKS, File
+from .readers.text import Table
+
+Changes: TypeAlias = Iterable[tuple[int, np.ndarray, np.ndarray]]  # A column, some of its entries, and their values.
+
+
+class Original:
+    """A wide table in a file. Its entries are the records that hold data, as opposed to titles and comments."""
+
+    def __init__(self, file: File, options: Options) -> None:
+        self.file, (self.text, self.options) = file, readers.as_text(file, options)
+        _, self.format, self.layout, skip = Table.of(self.text, self.text.head(), self.options)
+        self.content, used = b"".join(data for _, data in self.text.spans(2**24)), self.layout.used
+        self.ends, grid = zip(*self.format.records(self.content), strict=True)
+        self.entries = [
+            k
+            for k, (end, cells) in enumerate(zip(self.ends, grid, strict=True))
+            if end > skip and len(cells) == self.format.width and any(cells[c] for c in used)
+        ]
+        self.cells = np.array([grid[k] for k in self.entries], object)
+
+    def field(self, column: int) -> Any:
+        return pa.array(self.cells[:, column], pa.string())
+
+    def as_text(self, changes: Changes, name: str) -> bytes:
+        """Text stays in its own format. A workbook's sheet becomes CSV, or TSV if the output's `name` says so."""
+        separator, mark = self.format.separator, self._decimal_mark()
+        new = np.full(self.cells.shape, "", object)
+        for column, entries, values in changes:
+            distinct, codes = np.unique(values, return_inverse=True)
+            new[entries, column] = np.array([_spelled(x, mark, separator) for x in distinct.tolist()], object)[codes]
+        lines = io.StringIO(self.content.decode(errors="surrogateescape"), newline="").readlines()
+        records = ["".join(lines[start:stop]) for start, stop in zip((0, *self.ends), self.ends, strict=False)]
+        for k, cells in zip(self.entries, new.tolist(), strict=True):
+            records[k] = _rewritten(records[k], separator, cells) if any(cells) else records[k]
+        if self.file.suffix in WORKBOOKS:
+            return _sheet_as_csv("".join(records), "\t" if name.lower().endswith(".tsv") else ",")
+        return "".join(records).encode(self.text.encoding, errors="surrogateescape")
+
+    def as_workbook(self, changes: Changes, name: str) -> bytes:
+        import openpyxl
+
+        if self.file.suffix != ".xlsx" or not name.lower().endswith(".xlsx"):
+            raise InputError(
+                "Only .xlsx workbooks can be written. Save it as .xlsx, or name a .csv file as the output."
+            )
+        with self.file.open() as stream:
+            book, result = openpyxl.load_workbook(io.BytesIO(stream.read())), io.BytesIO()
+        # Formatting alone gives an empty sheet a size, so the table's sheet is told by its values.
+        filled = (sheet for sheet in book.worksheets if any(cell is not None for row in sheet.values for cell in row))
+        sheet = book[self.options.sheet] if self.options.sheet else next(filled)
+        for column, entries, values in changes:
+            for entry, value in zip(entries.tolist(), values.tolist(), strict=True):
+                sheet.cell(self.entries[entry] + 1, column + 1, value).data_type = (
+                    "s" if isinstance(value, str) else "n"
+                )
+        book.save(result)
+        return result.getvalue()
+
+    def _decimal_mark(self) -> str:
+        sample = set(self.cells[:500, self.layout.items].flat) if self.format.separator != "," else set()
+        return self.options.decimal or ("," if any(re.fullmatch(r"-?\d+,\d+", cell) for cell in sample) else ".")
+
+
+def _spelled(value: Any, mark: str, separator: str) -> str:
+    cell = (
+        outputs.guarded(pa.array([value]))[0].as_py() if isinstance(value, str) else f"{value:.10g}".replace(".", mark)
+    )
+    return '"' + cell.replace('"', '""') + '"' if separator in cell or '"' in cell else cell
+
+
+def _rewritten(record: str, separator: str, new: list[str]) -> str:
+    """A record with the cells that are not empty in `new` replaced."""
+    body = record.rstrip("\r\n")
+    if '"' not in body and separator != " ":
+        cells = [cell or old for cell, old in zip(new, body.split(separator), strict=True)]
+        return separator.join(cells) + record[len(body) :]
+    start, between = (len(body) - len(body.lstrip()), r"[ \t]+") if separator == " " else (0, re.escape(separator))
+    found = re.findall(rf'( *"(?:[^"]|"")*" *?|.*?)({between}|\Z)', body[start:], re.DOTALL)
+    cells = [(cell or old) + gap for cell, (old, gap) in zip(new, found, strict=False)]
+    return body[:start] + "".join(cells) + record[len(body) :]
+
+
+def _sheet_as_csv(text: str, delimiter: str) -> bytes:
+    """What was text in the workbook must stay text in a CSV file."""
+    rows, result = csv.reader(io.StringIO(text, newline=""), delimiter="\t"), io.StringIO()
+    guarded = (outputs.guarded(pa.array(row, pa.string())).to_pylist() for row in rows)
+    csv.writer(result, delimiter=delimiter).writerows(guarded)
+    return result.getvalue().encode()
