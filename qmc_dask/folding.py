@@ -12,7 +12,7 @@ from .ids import Coded
 from .kernels import assembly, newton
 from .kernels.block import Block
 from .kernels.dense import largest_entry
-from .kernels.variational import Posterior, Pulls, RowPrior, pack, sweep
+from .kernels.variational import Packed, Posterior, Pulls, RowPrior, sweep
 from .kernels.vectors import Array, aligned, blank, pad
 from .readers import Triples
 
@@ -72,9 +72,9 @@ def _posterior(block: Block, factors: Factors, known: Array) -> Posterior:
     means = aligned(block.height + 1, used, np.float32)
     own = Posterior(means, blank(means), np.ones(len(means), np.float32))
     own.means[:-1] = prior.means
-    others = Posterior(*(array.take(known, axis=0) for array in columns[:3]))
-    scales = others.scales[: len(known) * (old.shape < math.inf)]
-    sweep(block, factors.link, own, prior, pack(others), scales, Pulls(NOTHING, others.scales[:0]), PASSES)
+    others = Packed.of(Posterior(*(array.take(known, axis=0) for array in columns[:3])))
+    others = others if old.shape < math.inf else others._replace(scales=others.scales[:0])
+    sweep(block, factors.link, own, prior, others, Pulls(NOTHING, others.scales[:0]), PASSES)
     return own
 
 

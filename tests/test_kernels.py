@@ -15,7 +15,7 @@ from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.jit import kernel
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.random import normals
-from qmc_dask.kernels.variational import Posterior, Pulls, RowPrior, pack, sweep
+from qmc_dask.kernels.variational import Packed, Posterior, Pulls, RowPrior, sweep
 from qmc_dask.kernels.vectors import blank, pad
 
 THRESHOLDS = np.array([-1.0, -0.9, 0.4, 2.0])
@@ -105,7 +105,7 @@ def test_variational_sweep(rank):
     u32, v32, t32, mean32, precision32 = (pad(x, np.float32) for x in (u, v, t, mean, precision))
     own, none = Posterior(u32, blank(u32), np.ones(9, np.float32)), np.empty(0, np.float32)
     pulls, prior = Pulls(blank(v32), none), RowPrior(mean32, precision32, np.inf)
-    sweep(block, Link.ordinal(links.PROBIT, THRESHOLDS), own, prior, pack(Posterior(v32, t32, none)), none, pulls)
+    sweep(block, Link.ordinal(links.PROBIT, THRESHOLDS), own, prior, Packed.of(Posterior(v32, t32, none)), pulls)
     for found, expected in [(own.means, u + step), (own.variances, s), (pulls.sums, sums)]:
         np.testing.assert_allclose(found[:, :used], expected, rtol=2e-3, atol=1e-3)
 

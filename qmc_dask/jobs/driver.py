@@ -76,7 +76,7 @@ class Attempt:
         if not self._is_published():
             data = self._data(runner, reading)
             if readers.is_location(held_out := fitting.get("validation")) and not readers.is_stored(held_out):
-                fitting["validation"] = ingest(held_out, **dict(reading, as_is=True))
+                fitting["validation"] = ingest(held_out, None, **reading | {"as_is": True})
             self._pulse("fitting")
             checkpoint = Checkpoint(
                 self._own("checkpoint.zarr"),

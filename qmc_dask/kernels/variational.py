@@ -5,7 +5,7 @@ and not with its square. A row takes one preconditioned step with an exact line 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from .links import (
     workspace,
 )
 from .rows import assign, axpy, combine, dot, dots
-from .vectors import Array, aligned, lanes, load, pad, prefetch, store, total, zeros
+from .vectors import Array, aligned, as_aligned, lanes, load, prefetch, store, total, zeros
 
 LOGIT_STEP = 2.0  # The logit's curvature vanishes in its tails, so the scores' steps need a cap.
 
@@ -64,13 +64,16 @@ def _look_ahead(picks: Array, others: Array, sums: Array) -> None:
 
 
 @inline
-def _accumulate(others: Array, picks: Array, work: Array, gradient: Array, squares: Array, doubts: Array) -> None:
-    """Σ g v, Σ w v² and Σ w t, over the picked means v and variances t."""
+def _accumulate(
+    others: Array, sums: Array, picks: Array, work: Array, gradient: Array, squares: Array, doubts: Array
+) -> None:
+    """Σ g v, Σ w v² and Σ w t, over the picked means v and variances t. The `sums` will be needed next."""
     slope, curvature, width = work[SLOPE], work[CURVATURE], len(gradient)
     for k in range(0, width, lanes(others)):
         g = square = doubt = zeros(others)
         for e in range(len(picks)):
             v = load(others, (picks[e], k))
+            prefetch(sums, (picks[e], k))
             g += slope[e] * v
             square += curvature[e] * v * v
             doubt += curvature[e] * load(others, (picks[e], width + k))
@@ -120,7 +123,7 @@ def _sweep(
             sharpen(work, picks, own.scales[i], scales)
             dots(work[SCORE], others, picks, mean)
             differentiate(link.kind, work, n)
-            _accumulate(others, picks, work, gradient, squares, doubts)
+            _accumulate(others, pulls.sums, picks, work, gradient, squares, doubts)
 
             assign(direction, 1.0, prior.means[i])
             axpy(direction, -1.0, mean)
@@ -163,9 +166,28 @@ def _sweep(
                 pulls.spreads[picks[e]] += work[SPREAD, e] + share
 
 
-def pack(side: Posterior) -> Array:
-    """Each mean beside its variance, where one fetch finds both."""
-    return pad(np.hstack([side.means, side.variances]), np.float32)
+class Packed(NamedTuple):
+    """A side as the pass reads it: each mean beside its variance, where one fetch finds both."""
+
+    both: Array
+    scales: Array
+
+    @classmethod
+    def of(cls, side: Posterior) -> "Packed":
+        both = aligned(len(side.means), 2 * side.means.shape[1], np.float32)
+        return cls(np.concatenate(side[:2], axis=1, out=both), side.scales)
+
+    @property
+    def apart(self) -> Posterior:
+        means, variances = np.hsplit(self.both, 2)
+        return Posterior(means, variances, self.scales)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (self.both, self.scales)
+
+
+def _arrived(both: Array, scales: Array) -> Packed:
+    return Packed(as_aligned(both), scales.copy())
 
 
 def sweep(
@@ -173,15 +195,14 @@ def sweep(
     link: Link,
     own: Posterior,
     prior: RowPrior,
-    others: Array,
-    scales: Array,
+    others: Packed,
     pulls: Pulls,
     passes: int = 1,
     stretch: float = 1.0,
 ) -> None:
-    """Update `own` and add to `pulls`, in place. Empty `scales` or `pulls` are left out at no cost.
+    """Update `own` and add to `pulls`, in place. Empty `others.scales` or `pulls` are left out at no cost.
 
     Steps are `stretch` times as long as the line search says.
     """
-    work, scratch = workspace(block.longest, others.dtype), aligned(7, own.means.shape[1], others.dtype)
-    _sweep(block, link, own, prior, others, scales, pulls, work, scratch, passes, stretch)
+    work, scratch = workspace(block.longest, own.means.dtype), aligned(7, own.means.shape[1], np.float32)
+    _sweep(block, link, own, prior, *others, pulls, work, scratch, passes, stretch)

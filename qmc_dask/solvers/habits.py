@@ -43,7 +43,7 @@ def find(problem: Problem) -> Habits:
     for _ in range(POWER_PASSES):
         # The first singular vector only restates the counts. Without it, features have mean zero.
         vectors = vectors - np.outer(popularity, popularity @ vectors)
-        basis = vectors @ _orthonormaliser(vectors.T @ vectors).astype(np.float32) / root
+        basis = _orthonormal(vectors) / root
         back, gram = problem.blocks.sum(_power_pass, basis)
         vectors = back / root
     if np.linalg.eigvalsh(gram[2:, 2:])[-1] <= 1.1 * _random_edge(problem):
@@ -101,6 +101,13 @@ def _power_pass(block: Block, basis: Array) -> tuple[Array, Array]:
     sums = products.multiply(block, entries, pad(basis, np.float32))
     raw = _raw(block.counts, sums[:, :size])
     return products.multiply_transposed(block, entries, sums, len(basis))[:, :size], (raw.T @ raw).astype(float)
+
+
+def _orthonormal(vectors: Array) -> Array:
+    """A basis of their span, by Cholesky's method. Directions lost in rounding stay short."""
+    gram = (vectors.T @ vectors).astype(float)
+    root = np.linalg.cholesky(gram + (1e-6 * gram.trace() + 1e-9) * np.eye(len(gram)))
+    return np.asarray(vectors @ np.linalg.inv(root).T.astype(np.float32))
 
 
 def _orthonormaliser(gram: Array) -> Array:

@@ -9,7 +9,7 @@ from ..factors import NOTHING
 from ..kernels import links, products
 from ..kernels.block import Block
 from ..kernels.links import Link, ThresholdTerms
-from ..kernels.variational import LOGIT_STEP, Posterior, Pulls, RowPrior, pack, sweep
+from ..kernels.variational import LOGIT_STEP, Packed, Posterior, Pulls, RowPrior, sweep
 from ..kernels.vectors import Array, blank, pad
 from . import leave_one_out
 from .priors import COLUMNS, Moments, Prior, turn
@@ -33,7 +33,7 @@ class Orders(NamedTuple):
     turn: Array
     gauge: float
     prior: Prior
-    columns: Posterior
+    columns: Packed
     link: Link
     learns_scales: bool
     wants_spreads: bool
@@ -54,14 +54,14 @@ class Shares(NamedTuple):
 def improve_rows(
     block: Block, rows: Posterior, features: Array, sample: Block, orders: Orders
 ) -> tuple[Posterior, Shares]:
-    prior, columns = orders.prior, orders.columns
+    prior, columns = orders.prior, orders.columns.apart
     own = Posterior(turn(rows.means, orders.turn), blank(rows.means), rows.scales / orders.gauge)
-    scales = columns.scales[: len(columns.scales) * (prior.shape < math.inf)].copy()
+    others = orders.columns if prior.shape < math.inf else orders.columns._replace(scales=columns.scales[:0])
     pulls = Pulls(blank(columns.means), np.zeros(len(columns.means) * orders.wants_spreads, np.float32))
     shape = prior.shape if orders.learns_scales else math.inf
     row_prior = RowPrior(turn(features, prior.weights), pad(prior.precision, np.float32), shape)
     passes = SHARP_PASSES if orders.is_sharp else 1
-    sweep(block, orders.link, own, row_prior, pack(columns), scales, pulls, passes, orders.stretch)
+    sweep(block, orders.link, own, row_prior, others, pulls, passes, orders.stretch)
     squares = NOTHING
     if orders.is_sharp:
         squares = products.multiply_transposed(
@@ -74,14 +74,14 @@ def improve_rows(
 
 
 def improve_columns(
-    problem: Problem, orders: Orders, prior: Prior, last: Steps, shares: Shares, expected: Array
+    problem: Problem, orders: Orders, columns: Posterior, prior: Prior, last: Steps, shares: Shares, expected: Array
 ) -> tuple[Posterior, Steps]:
     """One preconditioned step for every column.
 
     A column's curvature is close to its total weight times the rows' second moment. In the basis that
     makes both that and the prior diagonal, the step is a division.
     """
-    used, (means, _, scales) = problem.rank + 2, orders.columns
+    used, (means, _, scales) = problem.rank + 2, columns
     free, precision, moment = prior.free, prior.precision, shares.moments.weighted / problem.size
     root = np.linalg.cholesky(prior.covariance[np.ix_(free, free)])
     stiffness, vectors = np.linalg.eigh(root.T @ moment[np.ix_(free, free)] @ root)

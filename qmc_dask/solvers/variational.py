@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..factors import Factors, Side
 from ..kernels.links import Link, ThresholdTerms
 from ..kernels.random import derive, normals
-from ..kernels.variational import Posterior
+from ..kernels.variational import Packed, Posterior
 from ..kernels.vectors import Array, aligned, padded
 from ..likelihoods import Gaussian
 from ..observations import Observations
@@ -123,7 +123,7 @@ class Variational(Solver):
 
         prior, features = state.column_prior, habits.column_features(problem, state.habits)
         expected = turn(features, prior.weights)
-        columns, steps = improve_columns(problem, orders, prior, state.steps, shares, expected)
+        columns, steps = improve_columns(problem, orders, state.columns, prior, state.steps, shares, expected)
         columns, misfit = rescale_columns(problem, columns, prior.shape if orders.learns_scales else math.inf, shares)
         moments = Moments.of(columns, problem.column_counts, features, expected, prior)
         if state.age >= PRIORS_FROM:
@@ -235,7 +235,7 @@ def _prepared(problem: Problem, state: State) -> tuple[State, Orders]:
         turn=row_turn,
         gauge=state.row_gauge,
         prior=state.row_prior,
-        columns=state.columns,
+        columns=Packed.of(state.columns),
         link=link,
         learns_scales=learns_scales,
         wants_spreads=learns_scales or (isinstance(problem.likelihood, Gaussian) and problem.likelihood.sigma is None),
