@@ -4,7 +4,9 @@ With W single-threaded workers, an iteration is one round. Every worker receives
 variances and scales, and sends their gradients and spreads, through a tree that adds eight at a time.
 """
 
+import itertools
 import math
+import time
 
 import click
 import numpy as np
@@ -38,16 +40,20 @@ def tasks(workers):
 
 
 def measure(data, workers):
-    """Iterations on so little data that nearly all their cost is coordination."""
+    """Iterations on so little data that nearly all their cost is coordination.
+
+    Workers that outnumber the cores inflate the wall time, but not the processor time of this process, which
+    holds the scheduler and the driver. That is the part which more machines cannot share.
+    """
     marks = []
 
     def mark(line):
         ran = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
-        marks.append((line["seconds"], psutil.net_io_counters(pernic=True)["lo"].bytes_sent, ran))
+        marks.append((line["seconds"], time.process_time(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent, ran))
 
     with local_cluster(workers, memory_limit=0) as client:
-        qmc_dask.fit(data, solver=qmc_dask.Variational(implicit=False), rank=RANK, max_iter=12, tol=0.0, callback=mark)
-    seconds, sent, ran = np.median(np.diff(marks[6:], axis=0), axis=0)
+        qmc_dask.fit(data, solver=qmc_dask.Variational(implicit=False), rank=RANK, max_iter=24, tol=0.0, callback=mark)
+    seconds, central, sent, ran = np.median(np.diff(marks[6:], axis=0), axis=0)
     down, up = message_bytes(COLUMNS, RANK)
     # Messages between the driver and a worker pass through the scheduler, and so cross the network twice.
     to_driver = workers if workers <= FAN_IN else math.ceil(workers / FAN_IN)
@@ -55,6 +61,7 @@ def measure(data, workers):
     return {
         "workers": workers,
         "seconds": seconds,
+        "scheduler and driver": central,
         "tasks": ran,
         "model's tasks": tasks(workers),
         "MB": sent / 1e6,
@@ -93,19 +100,19 @@ def main(out):
     small = synthetic.ratings(4_000, COLUMNS, 100_000).data
     report(out, "costs-steadiness", steadiness(synthetic.ratings(600, 300, 20_000).data))
     table = report(out, "costs-measured", [measure(small, workers) for workers in (2, 4, 8, 16)])
-    per_task = np.polyfit(table["tasks"], table["seconds"], 1)[0]
-    history = qmc_dask.fit(
-        synthetic.ratings(48_000, SHAPES[10**8][1], 10**7).data, solver="variational", rank=RANK, max_iter=6, threads=1
-    ).history
-    per_rating = np.median(np.diff([line["seconds"] for line in history])) / 10**7
-    lines = []
-    for size, workers in ((size, workers) for size in (10**8, 10**9) for workers in (16, 64, 512)):
+    per_task = np.polyfit(table["tasks"], table["scheduler and driver"], 1)[0]
+    fixed = table["seconds"][0] - per_task * table["tasks"][0]  # Latency, and the driver's own step.
+    sample = synthetic.ratings(48_000, SHAPES[10**8][1], 10**7).data
+    history = qmc_dask.fit(sample, solver="variational", rank=RANK, max_iter=6, threads=1).history
+    per_rating, lines = np.median(np.diff([line["seconds"] for line in history])) / len(sample), []
+    for size, workers in itertools.product((10**8, 10**9), (2, 16, 64, 512)):
         down, up = message_bytes(SHAPES[size][1], RANK)
-        hops = down * (2 + math.log2(workers)) + up * FAN_IN * math.ceil(math.log(workers, FAN_IN))
+        # The broadcast doubles its holders at each hop, and each level of the tree receives up to eight results.
+        hops = down * (2 + math.log2(workers)) + up * min(workers, FAN_IN) * math.ceil(math.log(workers, FAN_IN))
         parts = {
             "kernels": per_rating * size / workers,
             "network": hops / BANDWIDTH,
-            "coordination": per_task * tasks(workers),
+            "coordination": fixed + per_task * tasks(workers),
         }
         lines.append({"ratings": size, "workers": workers} | parts | {"predicted seconds": sum(parts.values())})
     report(out, "costs-predicted", lines)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from . import outputs, readers, storage
 from .errors import InputError
@@ -67,6 +66,7 @@ def complete(
     """
     names = {field.name for field in fields(Options)}
     reading: dict[str, Any] = {name: value for name, value in options.items() if name in names} | {"wide": True}
+    reading["levels"] = readers.options_for(table, **reading).levels
     filler = Filler(reading, {name: value for name, value in options.items() if name not in names}, expected)
     outputs.check_file(out, force, [table])
     ingest(table, progress=options.get("progress"), **reading)  # Its checks name the file and line of any fault.
@@ -110,17 +110,30 @@ def _fill_frame(frame: Any, filler: Filler) -> Any:
 
 def _fill_arrow(table: Any, filler: Filler) -> Any:
     _, layout = tables.recognise(table, Options(**filler.reading))
-    for column, lines, values in list(filler.blanks(layout, table.column)):
-        cells = table[column].combine_chunks()
-        if (
-            pa.types.is_dictionary(cells.type)
-            or pa.types.is_null(cells.type)
-            or (values.dtype.kind == "f" and pa.types.is_integer(cells.type))
-        ):
-            cells = cells.cast(pa.array(values).type)
-        filled = pc.replace_with_mask(cells, np.isin(np.arange(len(cells)), lines), pa.array(values).cast(cells.type))
-        table = table.set_column(column, table.column_names[column], filled)
-    return table
+    columns = table.columns
+    for column, lines, values in filler.blanks(layout, table.column):
+        columns[column] = _filled(columns[column].combine_chunks(), lines, pa.array(values))
+    schema = [field.with_type(column.type) for field, column in zip(table.schema, columns, strict=True)]
+    return pa.table(columns, schema=pa.schema(schema, table.schema.metadata))
+
+
+def _filled(cells: Any, lines: np.ndarray, values: Any) -> Any:
+    """An Arrow column with values at these lines: in its own type if that holds them, and otherwise in theirs."""
+    cells = cells.cast(pa.string()) if pa.types.is_string_view(cells.type) else cells
+    blank, kind = (
+        np.zeros(len(cells), bool),
+        cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type,
+    )
+    blank[lines] = True
+    try:
+        own = (values.cast(pa.float64()) if pa.types.is_decimal(kind) else values).cast(kind)
+        holds = pa.types.is_floating(kind) or own.cast(values.type).equals(values)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        holds = False
+    new = own if holds else values
+    return pa.concat_arrays([cells.filter(~blank).cast(new.type), new]).take(
+        np.argsort(np.argsort(blank, kind="stable"))
+    )
 
 
 def _fill_parquet(file: files.File, filler: Filler) -> Any:

@@ -138,6 +138,10 @@ def canonical(text: Any) -> Ids:
     """Strings as whole numbers if all are, and otherwise as composed text in which "196.0" reads "196"."""
     whole = matches(text, WHOLE)
     if not whole.all():
+        if matches(text, r"^-?[0-9]\.[0-9]{18}e\+(0[0-9]|1[0-4])$").all():  # As `numpy.savetxt` writes numbers.
+            numbers = to_numpy(text.cast(pa.float64()))
+            if not (numbers % 1).any():
+                return numbers.astype(np.int64)
         text = text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFC")
         text = pc.replace_substring_regex(text, r"^(0|-?[1-9][0-9]*)\.0+$", r"\1")
         whole = matches(text, WHOLE)

@@ -24,7 +24,7 @@ from .kernels import assembly
 from .kernels.block import Block
 from .observations import Labels, Observations, gather_chunks, publish
 from .preflight import check_cluster
-from .readers import Options, Triples
+from .readers import Triples, checks
 from .readers.triples import NONE, weights_of
 from .runners import ClusterRunner, Runner, choose_runner
 from .shelf import fetch, shelve
@@ -63,7 +63,7 @@ def ingest(
     **options
         How to read the source: see `qmc_dask.Options`.
     """
-    reading = Options(**options)
+    reading = readers.options_for(source, **options)
     runner = choose_runner(threads, client) if path else Runner(threads)
     with storage.Draft(path, "store", force) if path else nullcontext() as draft:
         if draft and isinstance(runner, ClusterRunner):
@@ -73,6 +73,8 @@ def ingest(
         data = _assemble(survey, settle(survey, reading), runner, draft, progress)
         if spill:
             storage.remove(spill)
+        if len(data) < survey.size and reading.wide and reading.row is None:
+            checks.check_unnamed_ids(survey.sources)
         notes = {
             "duplicates": survey.size - data.n_observations,
             "missing": survey.missing,

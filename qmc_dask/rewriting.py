@@ -29,7 +29,10 @@ class Original:
         self.entries = [
             k
             for k, (end, cells) in enumerate(zip(self.ends, grid, strict=True))
-            if end > skip and len(cells) == self.format.width and any(cells[c] for c in used)
+            if end > skip
+            and len(cells) == self.format.width
+            and any(cells[c] for c in used)
+            and not cells[0].startswith("# ")
         ]
         self.cells = np.array([grid[k] for k in self.entries], object)
 
@@ -65,9 +68,9 @@ class Original:
         sheet = book[self.options.sheet] if self.options.sheet else next(filled)
         for column, entries, values in changes:
             for entry, value in zip(entries.tolist(), values.tolist(), strict=True):
-                sheet.cell(self.entries[entry] + 1, column + 1, value).data_type = (
-                    "s" if isinstance(value, str) else "n"
-                )
+                cell = sheet.cell(self.entries[entry] + 1, column + 1)
+                if cell.data_type != "f" and not isinstance(cell, openpyxl.cell.MergedCell):  # Neither is a blank.
+                    cell.value, cell.data_type = value, "s" if isinstance(value, str) else "n"
         book.save(result)
         return result.getvalue()
 
@@ -76,10 +79,11 @@ class Original:
         return self.options.decimal or ("," if any(re.fullmatch(r"-?\d+,\d+", cell) for cell in sample) else ".")
 
 
-def _spelled(value: Any, mark: str, separator: str) -> str:
-    cell = (
-        outputs.guarded(pa.array([value]))[0].as_py() if isinstance(value, str) else f"{value:.10g}".replace(".", mark)
-    )
+def _spelled(value: str | int | float, mark: str, separator: str) -> str:
+    if isinstance(value, str):
+        cell = str(outputs.guarded(pa.array([value]))[0].as_py())
+    else:
+        cell = f"{value:.10g}".replace(".", mark) if value % 1 else str(int(value))
     return '"' + cell.replace('"', '""') + '"' if separator in cell or '"' in cell else cell
 
 
@@ -90,7 +94,7 @@ def _rewritten(record: str, separator: str, new: list[str]) -> str:
         cells = [cell or old for cell, old in zip(new, body.split(separator), strict=True)]
         return separator.join(cells) + record[len(body) :]
     start, between = (len(body) - len(body.lstrip()), r"[ \t]+") if separator == " " else (0, re.escape(separator))
-    found = re.findall(rf'( *"(?:[^"]|"")*" *?|.*?)({between}|\Z)', body[start:], re.DOTALL)
+    found = re.findall(rf'( *"(?:[^"]|"")*".*?|.*?)({between}|\Z)', body[start:], re.DOTALL)
     cells = [(cell or old) + gap for cell, (old, gap) in zip(new, found, strict=False)]
     return body[:start] + "".join(cells) + record[len(body) :]
 

@@ -30,6 +30,7 @@ class Parsed(NamedTuple):
     size: int
     missing: int
     unnamed: int
+    mirrored: int
     weighted: bool
 
 
@@ -46,6 +47,7 @@ class Survey:
     size: int = 0
     missing: int = 0
     unnamed: int = 0
+    mirrored: int = 0
     weighted: bool = False
 
     def add(self, parsed: Parsed) -> None:
@@ -60,7 +62,8 @@ class Survey:
         self.spectra = [checks.Spectrum.merge([*self.spectra, parsed.spectrum])]
         self.ranges = [checks.Ranges.merge([*self.ranges, parsed.ranges])] if parsed.ranges else self.ranges
         self.size, self.missing = self.size + parsed.size, self.missing + parsed.missing
-        self.unnamed, self.weighted = self.unnamed + parsed.unnamed, self.weighted or parsed.weighted
+        self.unnamed, self.mirrored = self.unnamed + parsed.unnamed, self.mirrored + parsed.mirrored
+        self.weighted = self.weighted or parsed.weighted
 
     def describe(self) -> str:
         others = len(self.sources) - 1
@@ -110,6 +113,7 @@ def _parse(url: str | None, wide: bool, earlier: list[Piece], parse: Any, *argum
         triples.size,
         triples.missing,
         triples.unnamed,
+        triples.mirrored,
         len(triples.weights) > 0,
     )
 
@@ -124,10 +128,10 @@ def settle(survey: Survey, options: Options) -> Labels:
         detail = f"all {survey.missing:,} values are missing" if survey.missing else "it is empty, or has only a header"
         raise InputError(f"There are no observations: {detail}. ({survey.describe()})")
     promised = [source.expected for source in survey.sources if source.expected is not None]
-    if len(promised) == len(survey.sources) and sum(promised) != survey.size + survey.missing:
+    lines = survey.size + survey.missing - survey.mirrored
+    if len(promised) == len(survey.sources) and sum(promised) != lines:
         raise InputError(
-            f"{survey.describe()}: the header promises {sum(promised):,} entries, "
-            f"but there are {survey.size + survey.missing:,}."
+            f"{survey.describe()}: the header promises {sum(promised):,} entries, but there are {lines:,}."
         )
     for side, table in enumerate(survey.tables):
         table[:] = [ids.union([*table, *(np.arange(s.shape[side]) for s in survey.sources if s.shape)])]
@@ -136,7 +140,7 @@ def settle(survey: Survey, options: Options) -> Labels:
     (rows,), (columns,), (spectrum,) = *survey.tables, survey.spectra
     declared = len(options.declared) > 0
     checks.check_order(survey.sources)
-    guessed = [source.layout for source in survey.sources if source.layout and source.layout.positional]
+    guessed = [source.layout for source in survey.sources if source.layout and "column" in source.layout.guessed]
     if guessed and not options.as_is and survey.size >= (3 if guessed[0].has_header else 8):
         checks.check_long(rows, columns, spectrum, survey.size)
     if not options.as_is and not declared:

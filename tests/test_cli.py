@@ -1,6 +1,7 @@
 """The command line, from files to results."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 from conftest import identical, python
 
@@ -206,3 +208,39 @@ def test_complete_finds_the_table_beside_a_formatted_empty_sheet(cli, survey):
     book.save("in.xlsx")
     cli("complete", "in.xlsx", "-o", "out.xlsx", "--items", "q0:q7", *QUICK)
     check_completed(*survey, pd.read_excel("out.xlsx", engine="openpyxl"))
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "kind"),
+    [
+        (pa.array([True, None, False, True]), {"expected": True}, pa.float64()),
+        (pa.array([True, None, False, True]), {}, pa.bool_()),
+        (pa.array([1.0, None, 2.0, 3.0]).cast(pa.decimal128(3, 1)), {}, pa.decimal128(3, 1)),
+        (pa.array(["lo", None, "hi", "lo"], pa.string_view()), {"levels": "lo,hi"}, pa.string()),
+        (pa.array(["1", "NA", "2", "1"]).dictionary_encode(), {}, pa.string()),
+    ],
+)
+def test_complete_arrow_columns_of_any_type(cells, options, kind):
+    table = pa.table({"a": cells, "b": cells, "empty": pa.nulls(4, pa.float64())})
+    filled = qmc_dask.complete(table, solver="variational", **options)
+    assert (filled["a"].type, filled["a"].null_count, filled["empty"].null_count) == (kind, 0, 0)
+    assert [filled["a"][k].as_py() for k in (0, 2, 3)] == [cells[k].as_py() for k in (0, 2, 3)]
+
+
+def test_complete_keeps_odd_cells_and_comments(cli):
+    Path("in.csv").write_text('id,a,b\n"Al, Big" jr,,12345678901\n# note,,\ny,12345678901,12345678902\n')
+    lines = cli("complete", "in.csv", *QUICK).splitlines()
+    assert re.fullmatch(r'"Al, Big" jr,1234567890[12],12345678901', lines[1])
+    assert lines[2] == "# note,,"
+
+
+def test_complete_keeps_formulas_and_merged_cells(cli):
+    book = openpyxl.Workbook()
+    for row in [("id", "a", "b"), ("x", 1, None), ("y", "=B2", 2), ("z", None, 3)]:
+        book.active.append(row)
+    book.active.merge_cells("B2:C2")
+    book.save("in.xlsx")
+    cli("complete", "in.xlsx", "-o", "out.xlsx", *QUICK)
+    sheet = openpyxl.load_workbook("out.xlsx").active
+    assert (sheet["B3"].value, sheet["C2"].value) == ("=B2", None)
+    assert sheet["B4"].value in (1, 2, 3)

@@ -60,7 +60,11 @@ def read(tmp_path):
         spell("{}, {}, {}\n", "who, what, liking\n"),
         spell("{}.0,{}.0,{}\n"),
         spell("9,{},{},{}\n", ",user,item,rating\n"),
-        spell("9 {} {} {}\n", '"user" "item" "rating"\n'),
+        '"user" "item" "rating"\n' + "".join(f'"{k}" {a} {b} {c}\n' for k, (a, b, c) in enumerate(LINES)),
+        spell("{1},{0},{2}\n", "item,user,rating,\n"),
+        spell("{},{},9,{}\n", "user_id,item_id,rating_id,rating\n"),
+        spell("{:.18e} {:.18e} {:.18e}\n"),
+        PLAIN + "# 2,11,5\n",
         spell("{},{},{},,\n", "user,item,rating,,\n"),
         spell('{},{},{},"a, b\nc"\n', "user,item,rating,review\n"),
         spell("{},{},{},\n", "user,item,rating\n"),
@@ -128,6 +132,11 @@ def test_a_bad_line_is_named(read, monkeypatch, piece, line, cause):
     ("content", "cause"),
     [
         ("", "empty"),
+        (spell("{},{},{},978300760\n", "user,item,rating\n"), "3 names, but the lines have 4"),
+        (spell("{},{},{}\n", "item,user,rating,timestamp\n"), "4 names, but the lines have 3"),
+        ('user,item,rating,title\n1,2,3,Up\n1,3,4,"Weird Al\n2,3,5,Heat\n2,4,1,Jaws\n', "line 3: a quote opens"),
+        ('user,item,rating,title\n1,2,3,"Up\n1,3,4,12" Mix\n2,3,5,Heat\n', "line 2: a quote opens"),
+        ("%%MatrixMarket matrix coordinate real symmetric\n3 3 3\n1 1 2\n2 1 3\n", "promises 3"),
         ("user,item,rating\n", "only a header"),
         ("a,x,4\nb,y,4\n", "Every value is 4"),
         ("a,x,NA\nb,y,\n", "missing"),
@@ -153,7 +162,7 @@ def test_a_bad_line_is_named(read, monkeypatch, piece, line, cause):
         ("%%MatrixMarket matrix coordinate real general\n1000000000000 5 1\n1 1 2\n", "limit"),
         ("%%MatrixMarket matrix array real general\n90000000 90000000\n1\n", "more than the file can hold"),
         ("%%MatrixMarket matrix coordinate real general\n5 5 3\n1 1 2\n2 2 3\n", "promises 3"),
-        ("%%MatrixMarket matrix coordinate real general\n5 5 2\n1 1 2\n6 2 3\n", "from 1 to 5"),
+        ("%%MatrixMarket matrix coordinate real general\n5 5 2\n1 1 2\n6 2 3\n", "line 4: .*from 1 to 5"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -306,6 +315,8 @@ def test_a_column_without_a_name_is_not_dropped_silently(read):
 def test_a_line_of_totals_is_no_respondent(read):
     with pytest.raises(InputError, match="line 4: 'Average' looks like a summary"):
         read("id,a,b\n7,1,2\n5,3,\nAverage,2,2\n", wide=True)
+    with pytest.raises(InputError, match="line 8: 'Total' looks like a summary"):
+        read(PLAIN + "Total,1366,19.5\n")
 
 
 def test_scales_tell_a_group_code_from_an_easy_item(read):
@@ -474,7 +485,7 @@ def test_an_accent_is_one_id_however_it_is_encoded(read):
 def test_a_part_without_the_header_is_not_read_in_another_order(tmp_path):
     (tmp_path / "a.csv").write_text("movie,user,rating\n31,1,4\n")
     (tmp_path / "b.csv").write_text("52,7,3\n")
-    with pytest.raises(InputError, match="disagree on the order"):
+    with pytest.raises(InputError, match="disagree on their columns"):
         ingest(tmp_path)
     assert triples(ingest(tmp_path, row=2, column=1, value=3)) == {("1", "31"): 4, ("7", "52"): 3}
 
@@ -494,7 +505,7 @@ def test_partitioned_text_is_refused(tmp_path):
 
 
 def test_a_large_row_group_is_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr("qmc_dask.readers.tables.PIECE", 2)
+    monkeypatch.setattr("qmc_dask.readers.parquet.PIECE", 2)
     frame = pd.DataFrame(LINES, columns=["user", "item", "rating"])
     frame.to_parquet(tmp_path / "good.parquet")
     frame.assign(user=[*"abcd", "", "f"]).to_parquet(tmp_path / "bad.parquet")
@@ -507,3 +518,87 @@ def test_the_first_column_of_a_turned_table(read):
     lines = "".join(f"{k},{k % 5 + 1},{k % 3 + 2}\n" for k in range(10))
     assert read("movie,ann,bo\n" + lines, wide=True).column_ids.tolist() == ["ann", "bo"]
     assert read("user1,user2\n1,2\n2,4\n4,1\n", wide=True).column_ids.tolist() == ["user1", "user2"]
+
+
+def test_line_numbers_that_repeat_are_no_ids(tmp_path):
+    twice = pd.concat([SMALL.reset_index(drop=True)] * 2)
+    assert ingest(twice, wide=True).shape == (4, 2)
+    twice.to_csv(tmp_path / "a.csv")
+    twice.to_parquet(tmp_path / "a.parquet")
+    for name, position in [("a.csv", 1), ("a.parquet", 3)]:
+        with pytest.raises(InputError, match=f"--drop {position}"):
+            ingest(tmp_path / name, wide=True)
+        assert ingest(tmp_path / name, wide=True, drop=position).shape == (4, 2)
+
+
+@pytest.mark.parametrize("index", [pd.RangeIndex(7, 3, -2), pd.RangeIndex(7, 3, -2, name="shop")])
+def test_an_evenly_spaced_index_keeps_its_ids(tmp_path, index):
+    frame = SMALL.set_axis(index)
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=1)
+    for source in (tmp_path / "a.parquet", pa.Table.from_pandas(frame)):
+        assert triples(ingest(source, wide=True)) == SMALL_CLEAN
+
+
+def test_a_dask_frame_keeps_an_index_with_late_gaps():
+    frame = pd.DataFrame(np.random.default_rng(0).integers(1, 6, (300, 2)), columns=["a", "b"]).drop(index=250)
+    assert triples(ingest(dd.from_pandas(frame, 2), wide=True)) == triples(ingest(frame, wide=True))
+
+
+def test_an_index_or_partition_is_not_taken_by_position(tmp_path):
+    frame = pd.DataFrame(LINES, columns=["a", "b", "c"])
+    frame.set_index("a").to_parquet(tmp_path / "indexed.parquet")
+    frame.to_parquet(tmp_path / "parts", partition_cols=["a"])
+    for source in list(tmp_path.iterdir()):
+        with pytest.raises(InputError, match="position says nothing"):
+            ingest(source)
+        assert triples(ingest(source, row="a", column="b", value="c")) == CLEAN
+    dd.from_pandas(frame, 2).to_parquet(tmp_path / "dask")
+    assert triples(ingest(tmp_path / "dask")) == CLEAN
+
+
+def test_a_line_without_answers_keeps_its_number(read):
+    assert read("q1,q2\n1,2\n,\n3,4\n,\n", wide=True).row_ids.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (",4,2\n" + "".join(f"{k % 5 + 1},{k % 3 + 1},{k % 4 + 2}\n" for k in range(30)), "--no-header"),
+        ("ann,1,2\nbo,,3\ncy,4,4\n", "--no-header"),
+        ("id,a,b,c\n7,1,2\n5,3,4\n6,3,1\n", "4 names"),
+        ("id,1.0,1,2\n7,1,2,3\n", "same name .'1'"),
+    ],
+)
+def test_refusals_of_wide_tables(read, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(content, wide=True)
+
+
+def test_a_second_level_of_an_index_is_no_item():
+    with pytest.raises(InputError, match="'wave' is no item"):
+        ingest(SMALL.assign(wave=[1, 2]).set_index("wave", append=True), wide=True)
+
+
+def test_wide_parts_must_all_have_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b\n1,2\n")
+    (tmp_path / "b.csv").write_text("2,2\n3,1\n")
+    with pytest.raises(InputError, match="disagree"):
+        ingest(tmp_path, wide=True)
+
+
+def test_an_ordered_category_declares_its_levels():
+    answers = pd.Categorical(["lo", "hi", "lo"], ["lo", "mid", "hi"], ordered=True)
+    frame = pd.DataFrame({"user": [1, 2, 3], "item": [1, 1, 2], "rating": answers})
+    assert ingest(frame).levels.tolist() == ["lo", "mid", "hi"]
+
+
+def test_small_clean_tables_are_not_suspected(read):
+    assert len(read("q0,q1,q2,q3,q4\n2,5,2,,0\n2,,9,3,0\n1,4,10,4,0\n", wide=True)) == 13
+    assert len(read("user,item,rating\n0,1,3\n0,2,10\n2,0,8\n2,1,2\n")) == 4
+    assert read("flu,COVID\n1,2\n2,3\n3,1\n", wide=True).shape == (3, 2)
+
+
+def test_pairs_beside_other_columns(read):
+    assert triples(read("rating,u,i\n5,1,10\n", pairs=True, as_is=True)).keys() == {("1", "10")}
+    with pytest.raises(InputError, match="--row NAME"):
+        read("Id,u,i\n0,1,10\n1,2,20\n", pairs=True, as_is=True)

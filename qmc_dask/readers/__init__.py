@@ -12,7 +12,7 @@ from .. import ids, storage
 from ..errors import InputError
 from ..ids import BadCell, Coded
 from ..observations import Labels, Observations
-from . import files, matrices, netflix, tables, text
+from . import files, matrices, netflix, parquet, tables, text, workbooks
 from .headers import role_of
 from .options import Options
 from .triples import PIECE, Piece, Source, Triples, code_values, without_missing
@@ -33,6 +33,14 @@ def size_on_disk(data: Any) -> int:
     """About how many bytes of raw files `data` names, once they are decompressed."""
     places = [x for x in (data if isinstance(data, list) else [data]) if is_location(x) and not storage.is_stored(x)]
     return sum(file.unpacked_size for place in places for file in files.expand(place))
+
+
+def options_for(data: Any, **given: Any) -> Options:
+    """The options given, and the levels that a pandas frame's own types declare."""
+    options = Options(**given)
+    if options.levels is None and not options.pairs and hasattr(data, "isetitem"):
+        return replace(options, levels=tables.ordered_levels(data, options))
+    return options
 
 
 def sources(data: Any, options: Options, tasks: int = 1) -> Iterator[Source]:
@@ -80,7 +88,7 @@ def stream(data: Any, options: Options, runner: Any, then: Any = None) -> Iterat
 def as_text(file: files.File, options: Options) -> tuple[text.Text, Options]:
     """A text file, or a workbook's sheet as one, and the options that then apply."""
     if file.suffix in files.WORKBOOKS:
-        return text.Text(tables.workbook(file, options), "utf-8"), replace(options, separator="\t")
+        return text.Text(workbooks.sheet_as_text(file, options), "utf-8"), replace(options, separator="\t")
     return text.Text.of(file, options), options
 
 
@@ -98,7 +106,7 @@ def _file(file: files.File, options: Options, tasks: int) -> Source:
 
 def _recognise(file: files.File, options: Options, tasks: int) -> Source:
     if file.suffix in files.PARQUET:
-        return tables.parquet(file, options)
+        return parquet.source(file, options)
     if file.suffix in (".npy", ".npz"):
         return matrices.numpy_file(file, options, tasks)
     named = (options.row, options.column, options.value)

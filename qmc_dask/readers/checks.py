@@ -84,7 +84,7 @@ def check_missing_code(spectrum: Spectrum, size: int) -> None:
             # With a code at each end, the other one must not count towards the span.
             inner = [values[rest]] + [values[rest][1:], values[rest][:-1]] * (len(values[rest]) > 3)
             apart = any(gap >= np.ptp(x) and (gap > 3 * np.diff(x).max() or not complete) for x in inner)
-            if apart and counts[odd].sum() >= max(2, size / 1000):
+            if apart and counts[odd].max() >= 2 and counts[odd].sum() >= size / 1000:
                 codes = ",".join(f"{x:g}" for x in values[odd])
                 raise InputError(
                     f"The value {codes} occurs {counts[odd].sum():,.0f} times, far from the others "
@@ -103,7 +103,8 @@ def check_scales(ranges: Ranges, spectrum: Spectrum) -> None:
     )
     span, spans = high - low, ranges.high - ranges.low
     whole = not (spectrum.values % 1).any() and span <= 100
-    slack, narrow = (max(span, 3), span / 4) if whole else (10 * span, span / 100)
+    least = 3 if np.median(ranges.counts) >= 20 else 10  # A few answers may not span the scale.
+    slack, narrow = (max(span, least), span / 4) if whole else (10 * span, span / 100)
     odd = (ranges.low < low - slack) | (ranges.high > high + slack)
     # Groups such as the sexes are coded from 0 or 1. An item that everyone rates 4 or 5 is narrow too, but is an item.
     telling = (ranges.counts >= 50) & np.isin(ranges.low, (0, 1)) if whole else ranges.counts >= 200
@@ -138,11 +139,22 @@ def check_long(row_ids: ids.Ids, column_ids: ids.Ids, spectrum: Spectrum, size: 
 
 def check_order(sources: Sequence[Source]) -> None:
     """When a table was cut into files, only the first may have its header, and the others must not be guessed at."""
-    long = [(source, source.layout) for source in sources if source.layout and not source.layout.items]
-    named = next((source for source, x in long if x.has_header and (x.row, x.column) != (0, 1)), None)
-    guessed = next((source for source, x in long if x.positional and not x.has_header), None)
-    if named and guessed and len(named.layout.names) == len(guessed.layout.names):  # type: ignore[union-attr]
-        raise InputError(
-            f"Two files disagree on the order of their columns. {named.description}; but {guessed.description}. "
-            "Give each file a header, or give the positions with --row, --column and --value."
-        )
+    layouts = [(source.layout, source.description) for source in sources if source.layout]
+    named = {len(x.names): text for x, text in layouts if x.has_header and (x.row, x.column) != (0, 1)}
+    for layout, text in layouts:
+        if not layout.has_header and (layout.items or layout.guessed) and len(layout.names) in named:
+            raise InputError(
+                f"Two files disagree on their columns. {named[len(layout.names)]}; but {text}. Give each file a "
+                "header, or for a long table give the positions with --row, --column and --value."
+            )
+
+
+def check_unnamed_ids(sources: Sequence[Source]) -> None:
+    """For a wide table with duplicates. If its column of ids has no name, they are probably no ids."""
+    for source in sources:
+        if (layout := source.layout) and layout.row is not None and not layout.names[layout.row]:
+            raise InputError(
+                f"A column without a name was taken for the ids, but it repeats ({source.description}). If it only "
+                f"numbers the lines, give --drop {layout.row + 1}; if it does hold ids, --row {layout.row + 1}; and if "
+                "the first line is data, --no-header."
+            )

@@ -15,6 +15,7 @@ _NAMES = {
     "time": "timestamp time date datetime ts ratingdate created createdat",
 }
 _ROLES = {word: role for role, words in _NAMES.items() for word in words.split()}
+_MISMATCH = "Give it one name for each field, and put quotes around any value with a separator in it."
 _UNCLEAR = "The first line could be a header or data. Say which with --header or --no-header."
 
 
@@ -32,7 +33,7 @@ def plain_role(name: str) -> str | None:
 def names_ids(name: str) -> bool:
     """Whether a wide table's column of this name holds its rows' ids."""
     usual = re.search(r"^(id|name|index|unnamed: 0|#|no\.?|nr\.?)$|[ _.-]id$", name, re.IGNORECASE)
-    return bool(not name or plain_role(name) == "row" or usual or name.endswith(("ID", "Id")))
+    return bool(not name or plain_role(name) == "row" or usual or re.search(r"[a-z0-9]I[dD]$", name))
 
 
 def is_name(cell: str, options: Options) -> bool:
@@ -52,22 +53,41 @@ def has_known_header(grid: Grid, width: int, options: Options) -> bool:
 
 def find_header(grid: Grid, width: int, options: Options) -> tuple[int, list[str] | None]:
     """How many of these lines come before the data, and the header among them if there is one."""
-    grid = [
-        cells[1:] if cells[:1] == ["#"] and _names_roles(cells[1:], options) and len(cells) > width else cells
-        for cells in grid
-    ]
+    grid = [_trimmed(cells, width, options) for cells in grid]
     lines = [k for k, cells in enumerate(grid[:100]) if not _is_title(cells, width, options)]
     if not lines:
         return len(grid), None
     if options.header is None and not options.wide and _numbers_the_fields([grid[k] for k in lines]):
         return lines[0] + 1, None
+    above = grid[lines[0] - 1] if lines[0] and options.header is None else []
+    overlong = len(above) > width and not is_comment(above) and (options.wide or all(map(plain_role, above)))
+    if overlong and any(map(options.is_value, grid[lines[0]])):
+        raise InputError(f"The header has {len(above)} names, but the lines have {width} fields. {_MISMATCH}")
     find = _wide_header if options.wide else _long_header
     first, is_header = (lines[0], False) if options.header is False else find(grid, lines, options)
-    if not is_header:  # With no header to mark the start, a damaged entry must not pass for a title.
-        return next((k for k in range(first) if _holds_entry(grid[k], options)), first), None
-    # A header is one name short if the lines end in a separator, or else if R wrote row names before them.
-    unnamed, trailing = [""] * (width - len(grid[first])), not any(any(cells[width - 1 :]) for cells in grid[first:])
-    return first + 1, grid[first] + unnamed if trailing else unnamed + grid[first]
+    if is_header:
+        return first + 1, _widened(grid[first], grid[first + 1 :], width, options)
+    # With no header to mark the start, a damaged entry must not pass for a title.
+    return next((k for k in range(first) if _holds_entry(grid[k], options)), first), None
+
+
+def _trimmed(cells: list[str], width: int, options: Options) -> list[str]:
+    """A line without a # before its names, or separators after its last field."""
+    if len(cells) > width and cells[0] == "#" and _names_roles(cells[1:], options):
+        cells = cells[1:]
+    return cells if any(cells[width:]) else cells[:width]
+
+
+def _widened(header: list[str], body: Grid, width: int, options: Options) -> list[str]:
+    """A header is one name short if the lines end in a separator, or else if R wrote row names before them."""
+    unnamed = [""] * (width - len(header))
+    if not unnamed or not any(any(cells[width - 1 :]) for cells in body):
+        return header + unnamed
+    labels = [cells[0] for cells in body if len(cells) == width]
+    numbers = np.array([number(label) for label in labels], float)
+    if len(set(labels)) < len(labels) or not (options.wide or (np.diff(numbers) > 0).all()):
+        raise InputError(f"The header has {len(header)} names, but the lines have {width} fields. {_MISMATCH}")
+    return unnamed + header
 
 
 def _long_header(grid: Grid, lines: list[int], options: Options) -> tuple[int, bool]:
@@ -93,12 +113,12 @@ def _numbers_the_fields(grid: Grid) -> bool:
     first, *body = grid
     if first != [str(k) for k in range(len(first))] or not body:
         return False
-    # As an entry, it would be spelled like some of the others.
-    fields = [[cells[k] for cells in body if len(cells) > k] for k in range(len(first))]
-    likes = [r"\d+"] * 2 + [r"\d{1,3}"] * len(first)
-    if all(any(re.fullmatch(like, cell) for cell in cells) for like, cells in zip(likes, fields, strict=False)):
-        raise InputError(_UNCLEAR)
-    return True
+    for k in range(len(first)):  # As an entry, it would be spelled like the others.
+        cells = [line[k] for line in body if len(line) > k]
+        like, unlike = (r"\d+", ".+") if k < 2 else (r"\d{1,3}", r"\d+\.0+|\d{4,}")
+        if any(re.fullmatch(unlike, cell) for cell in cells) and not any(re.fullmatch(like, cell) for cell in cells):
+            return True
+    raise InputError(_UNCLEAR)
 
 
 def _heads_pairs(first: list[str], body: Grid, options: Options) -> bool:
@@ -135,9 +155,11 @@ def _heads_wide(first: list[str], body: Grid, options: Options) -> bool:
     # Distinct whole numbers: the ids of items, or a row's values?
     seen = {x for cell in {cell for cells in body for cell in cells[1:]} if (x := number(cell)) is not None} or {0.0}
     low, high = min(seen), max(seen)
-    if not first[0] or 2 * sum(not low <= x <= high for x in numbers if x is not None) >= len(numbers):
+    outside = [x for x in numbers if x is not None and not low <= x <= high]
+    far = len(body) >= 8 or any(not low - 5 <= x <= high + 5 for x in outside)  # A few lines may not span the scale.
+    if not first[0] or (far and 2 * len(outside) >= len(numbers)):
         return True
-    if len(first) > 2 and (np.diff(np.array(numbers)) == 1).all():
+    if 2 * len(outside) >= len(numbers) or (len(first) > 2 and (np.diff(np.array(numbers)) == 1).all()):
         raise InputError(_UNCLEAR)
     return False
 

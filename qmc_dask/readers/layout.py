@@ -1,6 +1,7 @@
 """Which columns of a table hold its ids and values."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ from .headers import Grid, is_name, names_ids, plain_role, role_of
 from .options import Options, number
 from .triples import Triples, code_values, concatenate, long_triples
 
-_SUMMARY = "(?i)^((grand )?totals?|sum|mean|average):?$"
+_SUMMARY = "(?i)^((grand )?totals?|sum|mean|average|all):?$"
+_SUMMARY_FAULT = "{} looks like a summary of the other lines; delete it, or give --as-is"
 _WIDE_HINT = "If it has one line per row and one column per item, give --wide."
 _POSITIONS_HINT = "Give the positions, counting from 1, with --row, --column and --value."
 
@@ -31,7 +33,7 @@ class Layout(NamedTuple):
     value: int | None = None
     weight: int | None = None
     items: tuple[int, ...] = ()
-    positional: bool = False  # Whether a long table's columns were taken by position, unasked.
+    guessed: tuple[str, ...] = ()  # The roles in a long table that were taken by position, unasked.
 
     @property
     def used(self) -> list[int]:
@@ -57,15 +59,18 @@ class Layout(NamedTuple):
     def triples(self, field: Callable[[int], Any], options: Options) -> Triples:
         """Read a table whose k-th column is ``field(k)``."""
         if not self.items:
-            rows, columns, values, weights = (None if k is None else field(k) for k in self[2:6])
+            rows, columns, values, weights = (None if k is None else ids.as_column(field(k)) for k in self[2:6])
+            if not (options.as_is or options.pairs) and isinstance(rows, pa.Array) and len(rows) > 1:
+                before, last = (str(cell).strip() for cell in rows[-2:].to_pylist())
+                if before != last and re.match(_SUMMARY, last):
+                    raise ids.BadCell(len(rows) - 1, _SUMMARY_FAULT.format(repr(last)))
             return long_triples(rows, columns, values, weights, options)
         values = self._values([ids.as_column(field(k)) for k in self.items], options)
         height = len(values.codes) // len(self.items)
         rows = Coded(np.arange(height, dtype=np.uint32), np.arange(height))
         rows = rows if self.row is None else ids.code_ids(field(self.row))
         if not options.as_is and isinstance(rows.distinct, pa.Array):
-            reason = "{} looks like a summary of the other lines; delete it, or give --as-is"
-            rows.refuse(ids.matches(rows.distinct, _SUMMARY), reason)
+            rows.refuse(ids.matches(rows.distinct, _SUMMARY), _SUMMARY_FAULT)
         present = np.flatnonzero(assembly.take(~np.isnan(values.distinct), values.codes)).astype(np.uint32)
         items, lines = np.divmod(present, np.uint32(height))
         return Triples(
@@ -95,7 +100,8 @@ class Layout(NamedTuple):
 def choose(header: list[str] | None, sample: Grid, width: int, options: Options, index: int | None = None) -> Layout:
     """The layout of a table, from its header, its first lines, and the column that was a frame's index."""
     names = header or [str(k + 1) for k in range(width)]
-    filled = [k for k in range(width) if (header and names[k]) or any(k < len(cells) and cells[k] for cells in sample)]
+    seen = {k for cells in sample or [names] for k, cell in enumerate(cells) if cell}
+    filled = [k for k in range(width) if k in seen or (header and names[k])]
     blank = Layout(names, header is not None, None)
     return (
         _wide(blank, sample, filled or [0], index, options) if options.wide else _long(blank, sample, filled, options)
@@ -108,11 +114,12 @@ def _long(layout: Layout, sample: Grid, filled: list[int], options: Options) -> 
     found = _by_name(names, filled, roles, options)
     open_roles = [role for role in roles if role not in found]
     unnamed_count = len(filled) == len(roles)  # Otherwise a column without a name only numbers the lines.
-    spare = [
-        k for k in filled if k not in found.values() and role_of(names[k]) != "time" and (names[k] or unnamed_count)
-    ]
-    # One more column than needed is the usual timestamp, unless a header says that it is something else.
-    if open_roles and not 0 <= len(spare) - len(open_roles) <= (not layout.has_header) + options.pairs:
+    unwanted = ("time", "value") if options.pairs else ("time",)
+    spare = [k for k in filled if k not in found.values() and role_of(names[k]) not in unwanted]
+    spare = [k for k in spare if names[k] or unnamed_count]
+    # One more column than needed is the usual timestamp, or a pair's value, unless a header says otherwise.
+    extra = (not layout.has_header) + (options.pairs and not any(names[k].casefold() == "id" for k in spare[:1]))
+    if open_roles and not 0 <= len(spare) - len(open_roles) <= extra:
         problem = "Too few columns" if len(spare) < len(open_roles) else "Cannot tell which columns to use"
         wanted = " ".join(f"--{role} NAME" for role in open_roles)
         raise InputError(f"{problem} among {_listed(names)}. Name them with {wanted}. {_WIDE_HINT}")
@@ -121,7 +128,7 @@ def _long(layout: Layout, sample: Grid, filled: list[int], options: Options) -> 
     found |= dict(zip(open_roles, spare, strict=False))
     if {"column", "value"} <= set(open_roles) and _are_questions(names[found["column"]], names[found["value"]]):
         raise InputError(f"{_listed(names)} look like items. {_WIDE_HINT} If it is long: {_POSITIONS_HINT}")
-    return layout._replace(**found, positional="column" in open_roles)  # type: ignore[arg-type]
+    return layout._replace(**found, guessed=tuple(open_roles))  # type: ignore[arg-type]
 
 
 def _by_name(names: list[str], filled: list[int], roles: list[str], options: Options) -> dict[str, int]:
@@ -131,12 +138,13 @@ def _by_name(names: list[str], filled: list[int], roles: list[str], options: Opt
         raise InputError("--row, --column, --value and --weight must name different columns.")
     for role in [role for role in roles if role not in found]:
         candidates = [k for k in filled if role_of(names[k]) == role and k not in found.values()]
-        with_id = [k for k in candidates if "id" in names[k].casefold()]
-        if len(candidates) > 1 and len(with_id) != 1:
+        # Beside `user_name`, `user_id` is the row; but beside `rating`, `rating_id` is not the value.
+        likely = [k for k in candidates if ("id" in names[k].casefold()) != (role == "value")]
+        if len(candidates) > 1 and len(likely) != 1:
             listed = _listed(names[k] for k in candidates)
             raise InputError(f"{listed} could each be the {role}. Name one with --{role}. {_WIDE_HINT}")
         if candidates:
-            found[role] = (with_id or candidates)[0]
+            found[role] = (likely or candidates)[0]
     return found
 
 
@@ -168,8 +176,7 @@ def _wide(layout: Layout, sample: Grid, filled: list[int], index: int | None, op
     if not items:
         raise InputError(f"No columns are left as items among {_listed(names)}.")
     layout = layout._replace(row=row, items=tuple(items))
-    if len(ids.union([layout.item_ids])) < len(items):
-        repeated = [name for k, name in enumerate(names) if k in items and names.index(name) != k]
+    if repeated := [str(name) for name, n in Counter(ids.to_array(layout.item_ids).tolist()).items() if n > 1]:
         raise InputError(f"Two columns have the same name ({_listed(repeated)}). Rename one, or --drop it by position.")
     return layout
 
@@ -187,8 +194,9 @@ def _id_columns(layout: Layout, sample: Grid, filled: list[int], index: int | No
     named = [k for k in (first, filled[-1]) if k != index and layout.names[k] and names_ids(layout.names[k])]
     if index is not None:  # An index with no name is often only what is left of the line numbers.
         return [first, index] if first in named and distinct(first) and not layout.names[index] else [index]
-    turned = plain_role(layout.names[first]) == "column" and len(sample) >= 8  # As with one line for each film.
-    if first in named or (distinct(first) and (turned or any(is_name(cell, options) for cell in cells(first)))):
+    # Such names may also be items, so their cells must bear them out.
+    hinted = len(sample) >= 8 and (plain_role(layout.names[first]) == "column" or layout.names[first].endswith("ID"))
+    if first in named or (distinct(first) and (hinted or any(is_name(cell, options) for cell in cells(first)))):
         return [first]
     return [k for k in named if distinct(k)]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import ids
 from ..errors import MAX_DIMENSION, InputError
 from ..ids import BadCell, Coded, as_column
 from .files import File
@@ -115,12 +116,10 @@ def matrix_market(text: Text, head: bytes, options: Options, tasks: int) -> Sour
     if arrangement == "array":
         return _matrix_market_array(text, shape, options)
     layout = Layout(["row", "column", "value"], False, 0, 1, None if options.pairs else 2)
-    table = Table(text, Format(" ", 2 if field == "pattern" else 3), layout, skip).source(options, tasks)
     mirror = {"general": 0, "skew-symmetric": -1}.get(symmetry, 1)
-    pieces = (p._replace(parse=partial(_from_one, p.parse, text.file.name, shape, mirror)) for p in table.pieces)
-    return Source(
-        f"Matrix Market, {symmetry}, positions from 0", pieces, shape, expected=None if mirror else int(sizes[2])
-    )
+    table = Table(text, Format(" ", 2 if field == "pattern" else 3), layout, skip)
+    pieces = table.source(options, tasks, partial(_from_one, shape, mirror, options)).pieces
+    return Source(f"Matrix Market, {symmetry}, positions from 0", pieces, shape, expected=int(sizes[2]))
 
 
 def _matrix_market_array(text: Text, shape: tuple[int, int], options: Options) -> Source:
@@ -164,15 +163,20 @@ def _parse_slab(slab: np.ndarray, options: Options, start: int) -> Triples:
     return without_missing(Triples(*sides, values, missing=slab.size - len(rows)))
 
 
-def _from_one(parse: Any, name: str, shape: tuple[int, int], mirror: int, *arguments: Any) -> Triples:
-    triples = parse(*arguments)
+def _from_one(shape: tuple[int, int], mirror: int, options: Options, triples: Triples) -> Triples:
+    """Indices as positions, and the entries that a symmetry implies."""
     for side, size in zip(triples[:2], shape, strict=True):
-        if not isinstance(side.distinct, np.ndarray) or ((side.distinct < 1) | (side.distinct > size)).any():
-            raise InputError(f"{name} has an index that is not a whole number from 1 to {size}.")
+        if isinstance(side.distinct, np.ndarray):
+            faulty = (side.distinct < 1) | (side.distinct > size)
+        else:
+            faulty = ~ids.matches(side.distinct, "^[1-9][0-9]{0,17}$")
+        side.refuse(faulty, f"the index {{}} is not a whole number from 1 to {size}")
     rows, cols = (Coded(side.codes, side.distinct - 1) for side in triples[:2])
     given = triples._replace(rows=rows, columns=cols)
     if not mirror:
         return given
     off = rows.distinct[rows.codes] != cols.distinct[cols.codes]
-    sides = cols, rows, Coded(triples.values.codes, mirror * triples.values.distinct + 0.0)
-    return join([given, Triples(*(Coded(side.codes[off], side.distinct) for side in sides))])  # type: ignore[arg-type]
+    values = triples.values.distinct[triples.values.codes]
+    image = cols, rows, code_values(np.where(off, mirror * values, values), Options(levels=options.levels))
+    parts = [Coded(side.codes[off], side.distinct) for side in image]
+    return join([given, Triples(parts[0], parts[1], parts[2], mirrored=int(off.sum()))])

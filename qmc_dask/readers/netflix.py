@@ -23,7 +23,7 @@ def is_netflix(head: bytes) -> bool:
 def source(content: Text, head: bytes, options: Options) -> Source:
     entries = [line for line in islice(io.BytesIO(head), 100) if line.strip() and not line.strip().endswith(b":")]
     form = Format(",", entries[0].count(b",") + 1 if entries else 3)
-    if not options.pairs and entries and not re.match(rb"[^,]*,[^,-]*(,|\s*$)", entries[0]):
+    if not options.pairs and entries and not re.match(rb"[^,]*,-?[^,-]*(,|\s*$)", entries[0]):
         raise InputError("It lists users and films but no ratings, so it can serve only as pairs to predict.")
 
     def pieces() -> Iterator[Piece]:
@@ -39,7 +39,7 @@ def source(content: Text, head: bytes, options: Options) -> Source:
 
 def _parse(span: Span, form: Format, options: Options) -> Triples:
     data = re.sub(rb":(?=\r?\n|$)", b":" + b"," * (form.width - 1), span.read())
-    fields, kept = text.split_fields(span, data, form, [0] if options.pairs else [0, 1], ())
+    fields, kept, _ = text.split_fields(span, data, form, [0] if options.pairs else [0, 1], ())
     is_film = pc.ends_with(fields[0], ":")
     films, entries = np.flatnonzero(ids.to_numpy(is_film)), np.flatnonzero(~ids.to_numpy(is_film))
     users, *values = (column.filter(pc.invert(is_film)) for column in fields.values())

@@ -1,21 +1,20 @@
-"""Tables with typed columns: pandas, Arrow and Dask frames, Parquet files and workbooks."""
+"""Tables with typed columns: pandas, Arrow and Dask frames."""
 
-import csv
-import io
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import re
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from ..errors import InputError
 from ..ids import BadCell
-from . import layout as layouts
-from .files import File
-from .layout import Layout
+from .layout import Layout, choose
 from .options import Options
 from .triples import PIECE, Piece, Source, Triples, share
+
+Implied: TypeAlias = dict[str, str | range]  # Columns that a table does not spell out: a constant, or a count.
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 def frame(table: Any, options: Options, tasks: int) -> Source:
@@ -24,154 +23,85 @@ def frame(table: Any, options: Options, tasks: int) -> Source:
     across = max(1, len(layout.items))
     step = max(1, share(len(table) * across, tasks) // across)
     cut = table.slice if isinstance(table, pa.Table) else lambda start, n: table.iloc[start : start + n]
-    pieces = [Piece(_parse, (cut(k, step), layout, options, "The table", k), PIECE) for k in range(0, len(table), step)]
-    return _source("table", layout, pieces)
-
-
-def recognise(table: Any, options: Options) -> tuple[Any, Layout]:
-    """A table, with any index that holds ids among its columns, and its layout."""
-    if isinstance(table, pa.Table):
-        return table, _arrow_layout(table, options)
-    indexed = _with_index(table, options)
-    head = indexed.iloc[: _sample_size(indexed.shape[1])].astype(object)
-    lines = head.where(head.notna(), None).to_numpy().tolist()
-    return indexed, _layout(list(indexed.columns), lines, None if indexed is table else 0, options)
+    pieces = [Piece(parse, (cut(k, step), layout, options, "The table", k), PIECE) for k in range(0, len(table), step)]
+    return Source(f"table, {layout.describe()}", pieces, layout=layout)
 
 
 def dask_frame(lazy: Any, options: Options) -> Source:
     """Each partition is parsed by the task that computes it."""
-    _, layout = recognise(lazy.partitions[0].map_partitions(lambda part: part.head(100)).compute(), options)
-    parts = enumerate(lazy.to_delayed())
-    return _source(
-        "Dask frame", layout, [Piece(_parse_partition, (part, layout, options, k), PIECE) for k, part in parts]
-    )
+    head = lazy.partitions[0].map_partitions(lambda part: part.head(100)).compute()
+    _, layout = _recognise_frame(head, options, lazy.known_divisions or _has_own_ids(head))
+    pieces = [Piece(_parse_partition, (part, layout, options, k), PIECE) for k, part in enumerate(lazy.to_delayed())]
+    return Source(f"Dask frame, {layout.describe()}", pieces, layout=layout)
 
 
-def parquet(file: File, options: Options) -> Source:
-    with _parquet_reader(file) as reader:
-        head, metadata = next(reader.iter_batches(100), None), reader.metadata
-    if head is None:
-        return Source("empty", [])
-    head = _with_partition(head, file)
-    layout = _arrow_layout(head, options)
-    sizes = [metadata.row_group(k).num_rows for k in range(metadata.num_row_groups)]
-    return _source("Parquet", layout, _row_groups(file, sizes, head.column_names, layout, options))
+def recognise(table: Any, options: Options) -> tuple[Any, Layout]:
+    """A table, with any index that holds ids among its columns, and its layout."""
+    if not isinstance(table, pa.Table):
+        return _recognise_frame(table, options, options.wide and _has_own_ids(table))
+    implied = implied_columns(table.schema, len(table))
+    table = extended(table, implied)
+    return table, arrow_layout(table, implied, options)
 
 
-def workbook(file: File, options: Options) -> File:
-    """One sheet as delimited text, in which a line is a row of the sheet."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        with file.open() as stream:
-            book = CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
-        if options.sheet not in (None, *book.sheet_names):
-            raise InputError(f"It has no sheet {options.sheet!r}, only {', '.join(map(repr, book.sheet_names))}.")
-        names = book.sheet_names if options.sheet is None else [options.sheet]
-        sheets = {
-            name: sheet for name in names if (sheet := book.get_sheet_by_name(name, load_merged_cells=False)).height
-        }
-    except CalamineError as error:
-        raise InputError(f"{file.name} cannot be read as a workbook: {error}") from error
-    if len(sheets) > 1:
-        raise InputError(f"{file.name} has the sheets {', '.join(map(repr, sheets))}. Choose one with --sheet.")
-    text = io.StringIO()
-    for sheet in sheets.values():
-        csv.writer(text, delimiter="\t").writerows(map(_cells, sheet.to_python(skip_empty_area=False)))
-    return file._replace(content=text.getvalue().encode())
+def ordered_levels(table: Any, options: Options) -> list[Any] | None:
+    """The categories of a pandas frame's values, if they are text and their type gives their order."""
+    if not any(getattr(kind, "ordered", False) for kind in table.dtypes):
+        return None
+    table, layout = recognise(table, options)
+    kind, *others = set(table.dtypes.iloc[list(layout.items or (layout.value,))])
+    worded = getattr(kind, "ordered", False) and kind.categories.inferred_type == "string"
+    return list(kind.categories) if worded and not others else None
 
 
-def _cells(row: list[Any]) -> list[Any]:
-    return [int(cell) if isinstance(cell, float) and cell % 1 == 0 and abs(cell) <= 2**53 else cell for cell in row]
+def implied_columns(schema: Any, height: int, partition: tuple[tuple[str, str], ...] = ()) -> Implied:
+    """pandas stores an evenly spaced index as a note, and a partitioned folder has columns in its names."""
+    implied: Implied = dict(partition)
+    for note in _index_notes(schema):
+        count = range(note["start"], note["stop"], note["step"]) if isinstance(note, dict) else None
+        if count and len(count) == height and (note["name"] or count != range(height)):
+            implied[str(note["name"] or "__index_level_0__")] = count
+    return {name: value for name, value in implied.items() if name not in schema.names}
 
 
-def _with_index(table: Any, options: Options) -> Any:
-    names = list(table.index.names)
-    if names == [None] and (not options.wide or table.index.equals(type(table)(index=range(len(table))).index)):
-        return table
-    if len(names) == 1 and names[0] in table.columns:  # The index was kept as a column too.
-        return table
-    return table.rename_axis([name or "" for name in names]).reset_index(allow_duplicates=True)
-
-
-def _arrow_layout(head: Any, options: Options) -> Layout:
-    """pandas puts its index last, and notes its name."""
-    indexes = (head.schema.pandas_metadata or {}).get("index_columns", [])
-    index = next((k for k, name in enumerate(head.column_names) if name in indexes), None)
-    names = ["" if name.startswith("__index_level_") else name for name in head.column_names]
-    columns = [column.to_pylist() for column in head.slice(0, _sample_size(len(names))).columns]
-    return _layout(names, list(zip(*columns, strict=True)), index, options)
-
-
-def _sample_size(width: int) -> int:
-    """The lines that are looked at to recognise a table."""
-    return min(100, 10 + 10_000 // max(width, 1))
-
-
-def _layout(names: list[Any], head: list[Any], index: int | None, options: Options) -> Layout:
-    sample = [[_spelled(cell) for cell in line] for line in head]
-    unnamed = not options.wide and names == list(range(len(names)))
-    return layouts.choose(
-        None if unnamed else [str(name).strip() for name in names], sample, len(names), options, index
-    )
-
-
-def _spelled(cell: Any) -> str:
-    """A cell of any type as text, with nothing for what is missing."""
-    text = str(int(cell) if isinstance(cell, bool) else "" if cell is None else cell)
-    return "" if text == "nan" else text
-
-
-def _source(kind: str, layout: Layout, pieces: Any) -> Source:
-    return Source(f"{kind}, {layout.describe()}", pieces, layout=layout)
-
-
-@contextmanager
-def _parquet_reader(file: File) -> Iterator[Any]:
-    import pyarrow.parquet as pq
-
-    with file.open() as stream:
-        yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-
-
-def _with_partition(table: Any, file: File) -> Any:
-    for name, value in file.partition:
-        if name not in table.column_names:
-            table = table.append_column(name, pa.repeat(value, table.num_rows))
+def extended(table: Any, implied: Implied, start: int = 0) -> Any:
+    """Some of an Arrow table's lines, from `start` on, with its implied columns."""
+    for name, value in implied.items():
+        lines = start + np.arange(table.num_rows)
+        column = pa.repeat(value, len(lines)) if isinstance(value, str) else pa.array(value.start + value.step * lines)
+        table = table.append_column(name, column)
     return table
 
 
-def _row_groups(file: File, sizes: list[int], names: list[str], layout: Layout, options: Options) -> Iterator[Piece]:
-    """Tasks read their own row groups. One that is too large for a task is cut here, and travels in parts."""
-    start, across, used = 0, max(1, len(layout.items)), {k: names[k] for k in layout.used}
-    for group, size in enumerate(sizes):
-        parts: Iterable[Any] = [group] if size * across <= 2 * PIECE else _batches(file, group, used, PIECE // across)
-        for part in parts:
-            height = size if isinstance(part, int) else part.num_rows
-            yield Piece(_parse_group, (file, part, used, layout, options, start), height * across)
-            start += height
+def arrow_layout(table: Any, implied: Implied, options: Options) -> Layout:
+    index_names = [*_index_notes(table.schema), *(name for name, x in implied.items() if isinstance(x, range))]
+    indexes = [k for k, name in enumerate(table.column_names) if name in index_names]
+    names = ["" if _UNNAMED_INDEX.fullmatch(name) else name for name in table.column_names]
+    columns = [column.to_pylist() for column in table.slice(0, _sample_size(len(names))).columns]
+    layout = _layout(names, list(zip(*columns, strict=True)), indexes, options)
+    # Such columns come last, wherever they once stood.
+    moved = [k for k in (getattr(layout, role) for role in layout.guessed) if k in indexes or names[k] in implied]
+    if moved and len(layout.guessed) > 1:
+        raise InputError(
+            f"The column {names[moved[0]]!r} was an index or a partition, so its position says nothing. "
+            "Name the columns with --row, --column and --value."
+        )
+    return layout
 
 
-def _batches(file: File, group: int, used: dict[int, str], height: int) -> Iterator[Any]:
-    with _parquet_reader(file) as reader:
-        yield from reader.iter_batches(max(1, height), [group], list(used.values()), use_threads=False)
+def fields_of(table: Any, layout: Layout) -> Callable[[int], Any]:
+    """A table's columns by position. pandas is slow to hand out many, so numeric items are taken at once."""
+    if not hasattr(table, "iloc"):
+        return table.__getitem__
+    items, columns = table.iloc[:, list(layout.items)], {}
+    if all(kind.kind in "iuf" for kind in set(items.dtypes)):
+        plain = all(isinstance(kind, np.dtype) for kind in set(items.dtypes))
+        matrix = items.to_numpy() if plain else items.to_numpy(float, na_value=np.nan)
+        columns = dict(zip(layout.items, matrix.T, strict=True))
+    return lambda k: columns[k] if k in columns else table.iloc[:, k]
 
 
-def _parse_group(file: File, part: Any, used: dict[int, str], layout: Layout, options: Options, start: int) -> Triples:
-    if isinstance(part, int):
-        with _parquet_reader(file) as reader:
-            part = reader.read_row_group(part, list(used.values()), use_threads=False)
-    table = _with_partition(part, file)
-    return _parse({k: table[name] for k, name in used.items()}, layout, options, file.name, start)
-
-
-def _parse_partition(part: Any, layout: Layout, options: Options, number: int) -> Triples:
-    if part.shape[1] < len(layout.names):
-        part = part.reset_index(allow_duplicates=True)
-    return _parse(part, layout, options, f"Partition {number}", 0)
-
-
-def _parse(table: Any, layout: Layout, options: Options, name: str, start: int) -> Triples:
+def parse(table: Any, layout: Layout, options: Options, name: str, start: int) -> Triples:
     try:
         return layout.triples(fields_of(table, layout), options)
     except BadCell as fault:
@@ -180,11 +110,48 @@ def _parse(table: Any, layout: Layout, options: Options, name: str, start: int) 
         raise InputError(f"{name} has ids or values that are neither numbers nor text: {error}") from None
 
 
-def fields_of(table: Any, layout: Layout) -> Callable[[int], Any]:
-    """A table's columns by position. pandas is slow to hand out many, so numeric items are taken at once."""
-    if not hasattr(table, "iloc"):
-        return table.__getitem__
-    items = table.iloc[:, list(layout.items)]
-    numeric = all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in set(items.dtypes))
-    columns = dict(zip(layout.items, items.to_numpy().T, strict=True)) if numeric else {}
-    return lambda k: columns[k] if k in columns else table.iloc[:, k]
+def _parse_partition(part: Any, layout: Layout, options: Options, number: int) -> Triples:
+    if part.shape[1] < len(layout.names):
+        part = part.reset_index(allow_duplicates=True)
+    return parse(part, layout, options, f"Partition {number}", 0)
+
+
+def _has_own_ids(table: Any) -> bool:
+    """Whether an index without a name is more than line numbers, which repeat when frames are put together."""
+    return bool(table.index.is_unique and not np.array_equal(table.index, np.arange(len(table))))
+
+
+def _recognise_frame(table: Any, options: Options, has_own_ids: bool) -> tuple[Any, Layout]:
+    names = list(table.index.names)
+    needless = not (options.wide and has_own_ids) if names == [None] else len(names) == 1 and names[0] in table.columns
+    if not needless:
+        table = table.rename_axis([name or "" for name in names]).reset_index(allow_duplicates=True)
+    head = table.iloc[: _sample_size(table.shape[1])]
+    lines = np.where(head.isna(), "", head.to_numpy(object)).tolist()
+    return table, _layout(list(table.columns), lines, [] if needless else list(range(len(names))), options)
+
+
+def _index_notes(schema: Any) -> list[Any]:
+    return list((schema.pandas_metadata or {}).get("index_columns", []))
+
+
+def _sample_size(width: int) -> int:
+    """The lines that are looked at to recognise a table."""
+    return min(100, 10 + 10_000 // max(width, 1))
+
+
+def _layout(names: list[Any], head: list[Any], indexes: list[int], options: Options) -> Layout:
+    sample = [[_spelled(cell) for cell in line] for line in head]
+    header = None if not options.wide and names == list(range(len(names))) else [str(name).strip() for name in names]
+    layout = choose(header, sample, len(names), options, indexes[0] if indexes else None)
+    if options.items is None and (strays := [k for k in indexes if k in layout.items]):
+        raise InputError(
+            f"The index has several levels, and {names[strays[0]]!r} is no item. Join them into one id, or --drop it."
+        )
+    return layout
+
+
+def _spelled(cell: Any) -> str:
+    """A cell of any type as text, with nothing for what is missing."""
+    text = str(int(cell) if isinstance(cell, bool) else "" if cell is None else cell)
+    return "" if text == "nan" else text

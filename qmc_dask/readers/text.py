@@ -5,7 +5,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from . import headers
 from .files import File
 from .headers import Grid
 from .layout import Layout, choose
-from .options import Options
+from .options import Options, number
 from .triples import PIECE, Piece, Source, Triples, share
 
 PIECE_BYTES = 2**25
@@ -146,14 +146,15 @@ class Table(NamedTuple):
         layout = choose(header, sample, form.width, options)
         return cls(text, form, layout, records[above - 1][0] if above else 0)
 
-    def source(self, options: Options, tasks: int) -> Source:
+    def source(self, options: Options, tasks: int, then: Callable[[Triples], Triples] | None = None) -> Source:
+        """`then` amends each piece's triples, and may refuse an entry."""
         most = PIECE_BYTES // (4 if self.layout.items else 1)  # A wide table has more entries in as many bytes.
         step = share(self.text.file.unpacked_size, tasks, most, 2**20)
         whole = step if self.text.file.unpacked_size > step else most  # Bytes that deserve a task of their own.
         pieces = (
             Piece(
                 _parse_table,
-                (span, self.format, self.layout, options),
+                (span, self.format, self.layout, options, then),
                 span.length * PIECE // whole,
             )
             for span, _ in self.text.spans(step, self.skip)
@@ -165,19 +166,23 @@ class Table(NamedTuple):
         return Source(", ".join(facts), pieces, layout=self.layout)
 
 
-def _parse_table(span: Span, form: Format, layout: Layout, options: Options) -> Triples:
+def _parse_table(span: Span, form: Format, layout: Layout, options: Options, then: Any) -> Triples:
     data, id_fields = span.read(), (layout.row, layout.column)
-    fields, kept = split_fields(span, data, form, layout.used, (layout.value, layout.weight))
+    data = re.sub(rb'(?m)^# [^"\r\n]*(?=\r?$)', b"", data) if b"#" in data else data  # Comments become blank lines.
+    fields, kept, height = split_fields(span, data, form, layout.used, (layout.value, layout.weight))
     try:
-        return layout.triples(lambda k: _as_ids(fields[k], options) if k in id_fields else fields[k], options)
+        triples = layout.triples(lambda k: _as_ids(fields[k], options) if k in id_fields else fields[k], options)
+        if layout.row is None:  # A record of empty cells is no row, but it has its number.
+            triples = triples._replace(rows=Coded(triples.rows.codes, np.asarray(kept, np.int64)), unnamed=height)
+        return then(triples) if then else triples
     except BadCell as fault:
         raise located(span, data, form, int(kept[fault.position]), fault.reason) from None
 
 
 def split_fields(
     span: Span, data: bytes, form: Format, used: list[int], repetitive: tuple[int | None, ...]
-) -> tuple[dict[int, Any], Any]:
-    """The used columns as text, without blank lines, and the records that were kept.
+) -> tuple[dict[int, Any], Any, int]:
+    """The used columns as text, without blank records; the records that were kept; and how many there were.
 
     The `repetitive` ones come as dictionaries.
     """
@@ -197,12 +202,32 @@ def split_fields(
         )
     except pa.ArrowInvalid as error:
         raise _malformed(span, data, form, error) from None
+    if b'"' in data and table.num_rows < _count_lines(data.rstrip()) + 1:
+        _check_quotes(span, data, form)
     fields = {k: ids.as_column(column) for k, column in zip(used, table.columns, strict=True)}
     blank = _blank_lines([fields[k] for k in sorted(used, key=lambda k: k not in repetitive)])
     if not len(blank):
-        return fields, range(table.num_rows)
+        return fields, range(table.num_rows), table.num_rows
     kept = np.delete(np.arange(table.num_rows), blank)
-    return {k: column.take(ids.to_arrow(kept)).cast(pa.string()) for k, column in fields.items()}, kept
+    return {k: column.take(ids.to_arrow(kept)).cast(pa.string()) for k, column in fields.items()}, kept, table.num_rows
+
+
+def _check_quotes(span: Span, data: bytes, form: Format) -> None:
+    """A quoted cell may run over several lines, but not over lines that are spelled just as entries are."""
+
+    def is_entry(line: str) -> bool:
+        cells = line.split(form.delimiter)
+        in_prose = ", " in line and form.delimiter == ","
+        return len(cells) == form.width and any(number(cell) is not None for cell in cells) and not in_prose
+
+    before = 0
+    for last, cells in form.records(data):
+        inner = [line for cell in cells for line in cell.splitlines()[1:] if line] if last > before + 1 else []
+        if inner and all(map(is_entry, inner[: max(1, len(inner) - 1)][:5])):
+            raise _at_line(
+                span, data, before + 1, "a quote opens here and takes in the lines below; close or remove it"
+            )
+        before = last
 
 
 def _blank_lines(columns: list[Any]) -> np.ndarray:

@@ -31,6 +31,7 @@ class Triples(NamedTuple):
     missing: int = 0
     unnamed: int = 0  # Lines of a wide table without ids. They are numbered from 0 within the piece.
     fields: tuple[int, ...] = ()  # Where the items of a wide table without a header stand in its lines.
+    mirrored: int = 0  # Entries that a symmetric matrix implies, and does not list.
 
     @property
     def size(self) -> int:
@@ -111,7 +112,8 @@ def join(parts: list[Triples]) -> Triples:
     weighted = any(len(part.weights) for part in parts)
     weights = np.concatenate([weights_of(part) for part in parts]) if weighted else NONE
     fields = parts[0].fields if all(part.fields == parts[0].fields for part in parts) else ()
-    return Triples(rows, columns, values, weights, sum(part.missing for part in parts), int(offsets[-1]), fields)
+    missing, mirrored = sum(part.missing for part in parts), sum(part.mirrored for part in parts)
+    return Triples(rows, columns, values, weights, missing, int(offsets[-1]), fields, mirrored)
 
 
 def weights_of(triples: Triples) -> np.ndarray:
@@ -177,7 +179,7 @@ def _parse(text: Coded, options: Options) -> np.ndarray:
         )
     elif not np.isfinite(values).any():
         words = ",".join(sorted(cell for cell in others if cell.casefold() not in options.meanings)[:8])
-        hint = f"give their order, lowest first, as in --levels {words}".replace("{", "{{").replace("}", "}}")
+        hint = f"put them in order, lowest first, in place of --levels {words}".replace("{", "{{").replace("}", "}}")
         text.refuse(values == np.inf, f"the values are text, such as {{}}; {hint}")
     text.refuse(values == np.inf, "the value {} is not a number; if it means no answer, name it with --missing")
     return values + 0.0
