@@ -109,12 +109,15 @@ def _fill_frame(frame: Any, filler: Filler) -> Any:
 
 
 def _fill_arrow(table: Any, filler: Filler) -> Any:
-    _, layout = tables.recognise(table, Options(**filler.reading))
+    extended, layout = tables.recognise(table, Options(**filler.reading))
     columns = table.columns
     for column, lines, values in filler.blanks(layout, table.column):
         columns[column] = _filled(columns[column].combine_chunks(), lines, pa.array(values))
     schema = [field.with_type(column.type) for field, column in zip(table.schema, columns, strict=True)]
-    return pa.table(columns, schema=pa.schema(schema, table.schema.metadata))
+    if schema == list(table.schema):  # Otherwise pandas' notes on the types would be wrong, and must go.
+        return pa.table(columns, schema=table.schema)
+    added = range(len(columns), extended.num_columns)  # Ids that were only in those notes.
+    return pa.table([*columns, *map(extended.column, added)], schema=pa.schema([*schema, *map(extended.field, added)]))
 
 
 def _filled(cells: Any, lines: np.ndarray, values: Any) -> Any:
@@ -141,8 +144,7 @@ def _fill_parquet(file: files.File, filler: Filler) -> Any:
 
     with file.open() as stream:
         table, sink = pq.read_table(stream), pa.BufferOutputStream()
-    filled = _fill_arrow(table, filler)
-    pq.write_table(filled if filled.schema.equals(table.schema) else filled.replace_schema_metadata(), sink)
+    pq.write_table(_fill_arrow(table, filler), sink)
     return sink.getvalue()
 
 

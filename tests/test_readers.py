@@ -602,3 +602,10 @@ def test_pairs_beside_other_columns(read):
     assert triples(read("rating,u,i\n5,1,10\n", pairs=True, as_is=True)).keys() == {("1", "10")}
     with pytest.raises(InputError, match="--row NAME"):
         read("Id,u,i\n0,1,10\n1,2,20\n", pairs=True, as_is=True)
+
+
+def test_a_partition_of_a_wide_table_is_no_item(tmp_path):
+    SMALL.assign(wave=[1, 2]).to_parquet(tmp_path, partition_cols=["wave"], index=True)
+    with pytest.raises(InputError, match="partitioned by 'wave'"):
+        ingest(tmp_path, wide=True)
+    assert triples(ingest(tmp_path, wide=True, drop="wave")) == SMALL_CLEAN

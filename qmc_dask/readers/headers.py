@@ -156,7 +156,8 @@ def _heads_wide(first: list[str], body: Grid, options: Options) -> bool:
     seen = {x for cell in {cell for cells in body for cell in cells[1:]} if (x := number(cell)) is not None} or {0.0}
     low, high = min(seen), max(seen)
     outside = [x for x in numbers if x is not None and not low <= x <= high]
-    far = len(body) >= 8 or any(not low - 5 <= x <= high + 5 for x in outside)  # A few lines may not span the scale.
+    margin = max(5, high - low)  # A few lines may not span the scale.
+    far = len(body) >= 8 or any(not low - margin <= x <= high + margin for x in outside)
     if not first[0] or (far and 2 * len(outside) >= len(numbers)):
         return True
     if 2 * len(outside) >= len(numbers) or (len(first) > 2 and (np.diff(np.array(numbers)) == 1).all()):

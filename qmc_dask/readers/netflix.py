@@ -39,7 +39,7 @@ def source(content: Text, head: bytes, options: Options) -> Source:
 
 def _parse(span: Span, form: Format, options: Options) -> Triples:
     data = re.sub(rb":(?=\r?\n|$)", b":" + b"," * (form.width - 1), span.read())
-    fields, kept, _ = text.split_fields(span, data, form, [0] if options.pairs else [0, 1], ())
+    fields, kept, _ = text.split_fields(span, data, form, [0] if options.pairs else [0, 1], (1,))
     is_film = pc.ends_with(fields[0], ":")
     films, entries = np.flatnonzero(ids.to_numpy(is_film)), np.flatnonzero(~ids.to_numpy(is_film))
     users, *values = (column.filter(pc.invert(is_film)) for column in fields.values())

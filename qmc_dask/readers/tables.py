@@ -79,7 +79,9 @@ def arrow_layout(table: Any, implied: Implied, options: Options) -> Layout:
     names = ["" if _UNNAMED_INDEX.fullmatch(name) else name for name in table.column_names]
     columns = [column.to_pylist() for column in table.slice(0, _sample_size(len(names))).columns]
     layout = _layout(names, list(zip(*columns, strict=True)), indexes, options)
-    # Such columns come last, wherever they once stood.
+    if options.items is None and (keys := [names[k] for k in layout.items if names[k] in implied]):
+        raise InputError(f"The folders are partitioned by {keys[0]!r}, which is no item. Give it to --drop or --row.")
+    # Indexes and partitions come last, wherever they once stood.
     moved = [k for k in (getattr(layout, role) for role in layout.guessed) if k in indexes or names[k] in implied]
     if moved and len(layout.guessed) > 1:
         raise InputError(

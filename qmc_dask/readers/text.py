@@ -6,7 +6,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -232,14 +232,16 @@ def _check_quotes(span: Span, data: bytes, form: Format) -> None:
 
 def _blank_lines(columns: list[Any]) -> np.ndarray:
     """Each column is looked at only in the lines that are blank so far, which are soon none."""
-    first = ids.code_text(columns[0]) if pa.types.is_dictionary(columns[0].type) else None
-    if first and not ids.matches(first.distinct, "^$").any():
-        return np.empty(0, int)
-    lines = np.arange(len(columns[0]))
-    for column in columns:
-        cells = pc.utf8_trim_whitespace(column.take(ids.to_arrow(lines)).cast(pa.string()))
-        if not len(lines := lines[ids.to_numpy(pc.binary_length(cells)) == 0]):
-            break
+
+    def blanks(column: Any) -> np.ndarray:
+        if not pa.types.is_dictionary(column.type):
+            return np.flatnonzero(ids.to_numpy(pc.binary_length(pc.utf8_trim_whitespace(column))) == 0)
+        codes = blanks(column.dictionary)
+        return np.flatnonzero(np.isin(ids.to_numpy(column.indices), codes)) if len(codes) else codes
+
+    lines = blanks(columns[0])
+    for column in takewhile(lambda _: len(lines), columns[1:]):
+        lines = lines[blanks(column.take(ids.to_arrow(lines)))]
     return lines
 
 
