@@ -182,7 +182,7 @@ def synthetic(peers, out):
             runs += [line | {"task": task} for line in lines]
             if not heavy:
                 best, lines = at_their_best(
-                    list(climb("Spark ALS", rival(peer, "spark"), grid(rank=[32], l2=[0.05, 0.07]), [10]))
+                    list(climb("Spark ALS", rival(peer, "spark"), grid(rank=[32], l2=[0.02, 0.035, 0.05]), [10]))
                 )
     with tempfile.TemporaryDirectory() as folder, local_cluster(2):
         stored = parts[0].save(f"{folder}/train.zarr")

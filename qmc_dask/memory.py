@@ -18,11 +18,17 @@ def available() -> int:
     return int(free)
 
 
-def make_room(size: int) -> None:
-    """Call this before joining blocks into an array of `size` bytes.
+def release() -> None:
+    """Give freed memory back to the system.
 
-    glibc keeps the memory of freed blocks for other small arrays, and maps a large one beside it. So an
-    earlier state, though long gone, would count towards the peak.
+    glibc keeps the room of freed blocks for other small arrays, in holes that the next state's do not always
+    fit, and it maps large arrays elsewhere. So an earlier state, though long gone, would count towards the peak.
     """
-    if size > LARGE and platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def make_room(size: int) -> None:
+    """Call this before joining blocks into an array of `size` bytes."""
+    if size > LARGE:
+        release()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from .. import storage
+from .. import memory, storage
 from ..blocks import Blocks
 from ..display import progress_bar, say
 from ..errors import FitError, InputError
@@ -57,6 +57,8 @@ class Loop:
                 if signals:
                     raise _interruption(signals[0])
                 self._follow_workers()
+                if self.problem.streamed:  # Memory is short.
+                    memory.release()
             if self.checkpoint and (stopped or self.checkpoint.final):
                 self._save()
             return self._outcome(stopped)
