@@ -66,10 +66,8 @@ class Axis:
         means, variances = (
             aligned((len(positions) + 1) * (len(x) > 0), self.side.means.shape[1], x.dtype) for x in self.side[:2]
         )
-        picked, positions = (
-            (means, variances, np.empty(len(means), np.float32), np.empty(len(means), np.uint32)),
-            np.append(positions, -1),
-        )
+        picked = means, variances, np.empty(len(means), np.float32), np.empty(len(means), np.uint32)
+        positions = np.append(positions, -1)
         axis: Axis | None = self
         while axis is not None:
             here = (positions < len(axis)) & (positions >= axis.start if axis.parent else True)

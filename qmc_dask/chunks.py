@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import storage
+from . import locations, storage
 from .errors import StorageError
 from .kernels import assembly
 from .kernels.block import Block, join
@@ -40,7 +40,7 @@ class StoredChunk(NamedTuple):
             block = Block.of(self.first, starts, columns, arrays["observed"], arrays.get("weights", np.empty(0)))
             if largest < self.width and block.levels.max(initial=0) < max(self.n_levels, 1):
                 return block
-        raise StorageError(f"{storage.redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
+        raise StorageError(f"{locations.redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
 
 
 Chunk = Block | StoredChunk

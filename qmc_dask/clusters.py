@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .errors import FitError, InputError
-from .storage import redact
+from .locations import redact
 
 CONNECT_SECONDS = 10
 

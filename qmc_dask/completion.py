@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from . import outputs, readers, storage
+from . import outputs, readers
 from .errors import InputError
 from .fitting import fit
 from .ingestion import ingest
+from .locations import Location, is_location
 from .metrics import Forecast
 from .readers import Options, files, tables
 from .readers.layout import Layout
@@ -49,7 +50,7 @@ class Filler(NamedTuple):
 
 
 def complete(
-    table: Any, out: storage.Location | None = None, *, expected: bool = False, force: bool = False, **options: Any
+    table: Any, out: Location | None = None, *, expected: bool = False, force: bool = False, **options: Any
 ) -> Any:
     """Fill in the blanks of a table with one line per row and one column per item.
 
@@ -70,7 +71,7 @@ def complete(
     filler = Filler(reading, {name: value for name, value in options.items() if name not in names}, expected)
     outputs.check_file(out, force, [table])
     ingest(table, progress=options.get("progress"), **reading)  # Its checks name the file and line of any fault.
-    if not readers.is_location(table):
+    if not is_location(table):
         if out is not None or not (isinstance(table, pa.Table) or hasattr(table, "isetitem")):
             raise InputError(
                 "complete takes a file and where to write it, or else a pandas or Arrow table, which it returns."

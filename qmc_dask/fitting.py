@@ -15,6 +15,7 @@ from .display import say
 from .errors import MAX_RANK, FitError, InputError
 from .ingestion import as_observations
 from .kernels import links
+from .locations import Location, is_location
 from .model import Model, load
 from .observations import Observations
 from .preflight import check_cluster
@@ -36,8 +37,8 @@ def fit(
     tol: float | None = None,
     seed: int = 0,
     validation: Any = None,
-    init: Model | storage.Location | None = None,
-    checkpoint: storage.Location | Checkpoint | None = None,
+    init: Model | Location | None = None,
+    checkpoint: Location | Checkpoint | None = None,
     threads: int | None = None,
     client: Any = None,
     memory_limit: int | str | None = None,
@@ -91,11 +92,8 @@ def fit(
 
     solver = choice.choose(solver, train, rank)
     likelihood = likelihoods.choose(likelihood, train, solver.prefers_levels)
-    rank, seed, tol = (
-        int(rank or (earlier.rank if earlier else solver.choose_rank(train))),
-        int(seed),
-        solver.tol if tol is None else tol,
-    )
+    rank = int(rank or (earlier.rank if earlier else solver.choose_rank(train)))
+    seed, tol = int(seed), solver.tol if tol is None else tol
     if isinstance(runner, ClusterRunner):
         check_cluster(runner, *([f"{train.stored.folder}/zarr.json"] if train.stored else []))
     bounds, streamed = plan(solver, train, rank, runner, limit)
@@ -178,7 +176,7 @@ def _held_out(validation: Any, problem: Problem, options: dict[str, Any]) -> Obs
 def _earlier(init: Any) -> Model | None:
     if init is None or isinstance(init, Model):
         return init
-    if not readers.is_location(init):
+    if not is_location(init):
         raise InputError(f"init must be a model or its path, not {type(init).__name__}.")
     return load(init)
 

@@ -43,9 +43,9 @@ def _extend(
     """`own` with the ids of the `new` entries. `at` holds each entry's position on the other axis."""
     if not new.any():
         return own
-    table, entries = ids.union([names.distinct.take(names.codes[new])]), np.flatnonzero(new)
-    known = ids.union([at[entries]])
-    rows, columns = (ids.positions(names.distinct.take(names.codes[new]), table), ids.positions(at[entries], known))
+    entries, new_ids = np.flatnonzero(new), names.distinct.take(names.codes[new])
+    table, known = ids.union([new_ids]), ids.union([at[entries]])
+    rows, columns = ids.positions(new_ids, table), ids.positions(at[entries], known)
     starts, columns, order = assembly.arrange(rows, columns, len(table), len(known))
     block = Block.of(0, starts, columns, observed[entries[order]], weights[entries[order]] if len(weights) else weights)
     return own.extended(ids.to_array(table), fold(block, base._replace(columns=other.whole), known))

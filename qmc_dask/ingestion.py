@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import ids, readers, storage
+from . import ids, locations, readers, storage
 from .display import progress_bar, say
 from .ids import Coded
 from .kernels import assembly
 from .kernels.block import Block
+from .locations import Location
 from .observations import Labels, Observations, gather_chunks, publish
 from .preflight import check_cluster
 from .readers import Triples, checks
@@ -37,7 +38,7 @@ LARGE_FILES = 2**28  # Bytes of raw input past which it is sorted on disk, and n
 
 def ingest(
     source: Any,
-    path: storage.Location | None = None,
+    path: Location | None = None,
     *,
     force: bool = False,
     threads: int | None = None,
@@ -72,7 +73,7 @@ def ingest(
         survey = read(readers.sources(source, reading, runner.slots()), runner, reading.wide, spill, progress)
         data = _assemble(survey, settle(survey, reading), runner, draft, progress)
         if spill:
-            storage.remove(spill)
+            locations.remove(spill)
         if len(data) < survey.size and reading.wide and reading.row is None:
             checks.check_unnamed_ids(survey.sources)
         notes = {

@@ -102,7 +102,7 @@ class Errors(NamedTuple):
     def _of(cls, forecast: Forecast, numbers: Array, observed: Array, weights: Array) -> "Errors":
         link, correct = forecast.link, np.zeros(len(observed))
         if link.kind == links.GAUSSIAN:
-            residual, noise = (observed - forecast.expected(numbers), link.unit / forecast.sharpness.astype(float))
+            residual, noise = observed - forecast.expected(numbers), link.unit / forecast.sharpness.astype(float)
             loss = 0.5 * (residual / noise) ** 2 + np.log(noise * math.sqrt(2 * math.pi))
         else:
             chances = forecast.probabilities()

@@ -17,6 +17,7 @@ from .ids import Coded, Index
 from .kernels import assembly
 from .kernels.vectors import Array
 from .likelihoods import BY_KIND, Likelihood
+from .locations import Location
 from .metrics import Errors, Forecast
 from .observations import level_numbers
 from .ranking import Folded, Seen
@@ -258,7 +259,7 @@ class Model(Summarised):
         rows, columns = (pd.DataFrame(x, pd.Index(names, name=axis)).add_prefix("factor_") for x, names, axis in sides)
         return rows, columns
 
-    def save(self, path: storage.Location, *, force: bool = False) -> None:
+    def save(self, path: Location, *, force: bool = False) -> None:
         """Write the model to a Zarr group. With `force`, replace an older model there."""
         with storage.Draft(path, "model", force) as draft:
             draft.write("row_ids", self.row_ids)
@@ -318,12 +319,8 @@ class Model(Summarised):
 
         (rows, columns), runner = _columns(rows, columns), Runner()
         step = max(BATCH, -(-len(rows) // runner.slots()))
-        results, unknown = zip(
-            *runner.each(
-                part, ((rows[k : k + step], columns[k : k + step]) for k in range(0, max(len(rows), 1), step))
-            ),
-            strict=True,
-        )
+        jobs = ((rows[k : k + step], columns[k : k + step]) for k in range(0, max(len(rows), 1), step))
+        results, unknown = zip(*runner.each(part, jobs), strict=True)
         metrics.warn_if_mostly_unknown(sum(unknown), len(rows))
         return np.concatenate(results)
 
@@ -336,7 +333,7 @@ class Model(Summarised):
 _DESCRIPTION = ("history", "converged", "stop_reason", "settings")
 
 
-def load(path: storage.Location) -> Model:
+def load(path: Location) -> Model:
     """Read a model that `Model.save` wrote."""
     stored = storage.Stored.open(path, "model")
     factors, levels = records.read(stored, Factors, "factors"), stored.meta["levels"]

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from . import storage
+from . import locations, storage
 from .blocks import add
 from .chunks import PARTS, Chunk, StoredChunk, entries_of, load_chunk, only_columns, read_columns, read_rows
 from .display import Summarised
@@ -23,8 +23,9 @@ from .errors import InputError
 from .kernels import assembly
 from .kernels.block import Block, join
 from .kernels.random import derive
+from .locations import Location
 from .runners import Runner, choose_runner
-from .storage import Draft, Location, Stored
+from .storage import Draft, Stored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -174,7 +175,7 @@ class Observations(Summarised):
         """
         if not 0 < test < 1:
             raise InputError(f"The share to hold out must lie between 0 and 1, not {test}.")
-        if paths and len({storage.locate(path) for path in paths} - {self.stored and self.stored.url}) < 2:
+        if paths and len({locations.locate(path) for path in paths} - {self.stored and self.stored.url}) < 2:
             raise InputError("The data, its training part and its test part need three different paths.")
         for path in paths or ():
             storage.check_target(path, "store", force)

@@ -15,38 +15,39 @@ import pyarrow.compute as pc
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from . import ids, storage
+from . import ids, locations
 from .errors import StorageError
+from .locations import Location
 from .readers.files import PARQUET
 from .runners import Runner
 
 
-def check_file(path: storage.Location | None, force: bool, inputs: Iterable[Any] = ()) -> None:
+def check_file(path: Location | None, force: bool, inputs: Iterable[Any] = ()) -> None:
     """Refuse a folder, an input, or without `force` any existing file."""
     if path is None:
         return
-    url = storage.locate(path)
-    system, inner = storage.filesystem(url)
+    url = locations.locate(path)
+    system, inner = locations.filesystem(url)
     if any(
-        os.path.realpath(storage.locate(given)) == os.path.realpath(url)
+        os.path.realpath(locations.locate(given)) == os.path.realpath(url)
         for given in inputs
         if isinstance(given, str | os.PathLike)
     ):
-        raise StorageError(f"{storage.redact(url)} is also an input, so it will not be replaced.")
+        raise StorageError(f"{locations.redact(url)} is also an input, so it will not be replaced.")
     if system.isdir(inner):
-        raise StorageError(f"{storage.redact(url)} is a folder, so it will not be replaced.")
+        raise StorageError(f"{locations.redact(url)} is a folder, so it will not be replaced.")
     if system.exists(inner) and not force:
-        raise StorageError(f"{storage.redact(url)} exists. To replace it, give --force (force=True in Python).")
+        raise StorageError(f"{locations.redact(url)} exists. To replace it, give --force (force=True in Python).")
 
 
 @contextmanager
-def open_file(path: storage.Location | None) -> Iterator[Any]:
+def open_file(path: Location | None) -> Iterator[Any]:
     """A binary stream to a path, compressed if its name says so, or else to standard output."""
     if path is None:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
-    system, inner = storage.filesystem(storage.locate(path))
+    system, inner = locations.filesystem(locations.locate(path))
     draft = f"{inner}.{uuid.uuid4().hex}.partial"
     system.makedirs(os.path.dirname(inner), exist_ok=True)
     try:
@@ -58,7 +59,7 @@ def open_file(path: storage.Location | None) -> Iterator[Any]:
             system.rm_file(draft)
 
 
-def write_batches(batches: Iterable[dict[str, Any]], path: storage.Location | None) -> None:
+def write_batches(batches: Iterable[dict[str, Any]], path: Location | None) -> None:
     """Write columns of equal length, as Parquet if the path says so and otherwise as CSV."""
     tables = (pa.table({name: _column(column) for name, column in batch.items()}) for batch in batches)
     first = next(tables)

@@ -3,7 +3,7 @@
 import pkgutil
 import re
 
-from . import __version__, storage
+from . import __version__, locations, storage
 from .errors import FitError, StorageError
 from .runners import ClusterRunner
 
@@ -28,7 +28,7 @@ def check_cluster(runner: ClusterRunner, *files: str) -> None:
     for url in files:
         for address, answer in client.run(_obstacle, url, on_error="return").items():
             if isinstance(answer, str):
-                place = storage.redact(re.sub(r"(/g[0-9a-f]{16})?/\w+\.json$", "", url))
+                place = locations.redact(re.sub(r"(/g[0-9a-f]{16})?/\w+\.json$", "", url))
                 raise FitError(
                     f"The worker {address} cannot see {place} ({answer}). Put it on storage that every worker "
                     "reaches by the same path or URL, and give the workers any credentials that it needs."
@@ -37,7 +37,7 @@ def check_cluster(runner: ClusterRunner, *files: str) -> None:
 
 def _obstacle(url: str) -> str | None:
     try:
-        storage.read_json(url)
+        locations.read_json(url)
     except Exception as error:  # Each file system has errors of its own.
         return type(error).__name__
     return None

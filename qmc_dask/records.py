@@ -6,17 +6,18 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from .blocks import Blocks
+from .blocks import Blocks, join_rows
 from .storage import Draft, Stored
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
 def leaves(record: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Every array and number in a NamedTuple, by dotted name. Blocks of rows are joined."""
+    """Every array and number in a NamedTuple, by dotted name. Blocks of rows are joined, one array at a time."""
     if isinstance(record, Blocks):
-        record = record.joined()
-    if hasattr(record, "_fields"):
+        for named in zip(*(leaves(piece, prefix) for piece in record.collect()), strict=True):
+            yield named[0][0], join_rows([array for _, array in named])
+    elif hasattr(record, "_fields"):
         for name, value in zip(record._fields, record, strict=True):
             yield from leaves(value, f"{prefix}.{name}")
     else:

@@ -12,11 +12,12 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from . import outputs, readers, storage
+from . import outputs, readers
 from .blocks import add
 from .display import brief
 from .kernels import links
 from .kernels.vectors import Array
+from .locations import Location
 from .metrics import Forecast
 from .model import Model
 from .runners import Runner
@@ -35,14 +36,10 @@ class Diagnosis(NamedTuple):
     """Sums over the data."""
 
     calibration: Array  # (3, K, BINS): entries, predicted chance and times observed
-    errors: (
-        Array  # (2, 3, OCTAVES): for rows and columns, by training count: entries, our squared error, the baseline's
-    )
+    errors: Array  # (2, 3, OCTAVES): by side and training count: entries, our squared error, the baseline's
 
 
-def write_report(
-    model: Model, path: storage.Location | None, data: Any = None, *, force: bool = False, **options: Any
-) -> None:
+def write_report(model: Model, path: Location | None, data: Any = None, *, force: bool = False, **options: Any) -> None:
     """Write the page. With `data`, which should be held out, it also shows errors and calibration."""
     outputs.check_file(path, force, [data])
     errors = {} if data is None else model.evaluate(data, **options)

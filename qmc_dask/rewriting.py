@@ -12,8 +12,8 @@ import pyarrow as pa
 from . import outputs, readers
 from .errors import InputError
 from .readers import Options
+from .readers.delimited import Table
 from .readers.files import WORKBOOKS, File
-from .readers.text import Table
 
 Changes: TypeAlias = Iterable[tuple[int, np.ndarray, np.ndarray]]  # A column, some of its entries, and their values.
 

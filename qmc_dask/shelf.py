@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from . import storage
+from . import locations
 
 
 class Shelved(NamedTuple):
@@ -15,7 +15,7 @@ class Shelved(NamedTuple):
     dtype: np.dtype
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        system, path = storage.filesystem(self.url)
+        system, path = locations.filesystem(self.url)
         size = self.dtype.itemsize
         content = b"" if start == stop else system.cat_file(path, start=start * size, end=stop and stop * size)
         return np.frombuffer(bytearray(content), self.dtype)
@@ -30,7 +30,7 @@ def shelve(array: Any, url: str | None) -> Any:
         with pa.ipc.new_stream(sink, pa.schema([("id", array.type)])) as writer:
             writer.write_batch(pa.record_batch([array], ["id"]))
         return (shelve(np.frombuffer(sink.getvalue(), np.uint8), url),)
-    storage.write_bytes(url, array.tobytes())
+    locations.write_bytes(url, array.tobytes())
     return Shelved(url, array.dtype)
 
 

@@ -16,68 +16,17 @@ import time
 import uuid
 import zlib
 from contextlib import suppress
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
-import fsspec
 import numpy as np
 
 from .errors import StorageError
+from .locations import Location, filesystem, locate, names_in, read_json, redact, remove, write_json
 
 VERSION = 1
 ABANDONED = 7 * 86400  # Seconds after which another machine's draft may be removed.
-Location: TypeAlias = str | os.PathLike[str]
 _GENERATION = re.compile(r"g[0-9a-f]{16}")
 _OURS = re.compile(rf"{_GENERATION.pattern}|zarr\.(json|[0-9a-f]{{32}}\.partial)")
-
-
-def locate(path: Location) -> str:
-    """A URL as given, or an absolute path, which means the same to every process."""
-    text = os.fspath(path).removeprefix("file://")
-    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
-
-
-def redact(text: str) -> str:
-    """Text without the credentials that its URLs may carry."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
-
-
-def filesystem(url: str) -> tuple[Any, str]:
-    """The file system that serves a location, with no memory of earlier listings, and the path in it."""
-    system, path = fsspec.url_to_fs(url)
-    system.invalidate_cache()
-    return system, path
-
-
-def names_in(url: str) -> list[str]:
-    system, path = filesystem(url)
-    return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)] if system.isdir(path) else []
-
-
-def remove(url: str) -> None:
-    system, path = filesystem(url)
-    with suppress(FileNotFoundError):
-        system.rm(path, recursive=True)
-
-
-def write_bytes(url: str, content: bytes) -> None:
-    """Write or replace a file in one step."""
-    system, path = filesystem(url)
-    if "://" in url:
-        system.pipe_file(path, content)
-    else:
-        system.makedirs(os.path.dirname(path), exist_ok=True)
-        draft = f"{os.path.splitext(path)[0]}.{uuid.uuid4().hex}.partial"
-        system.pipe_file(draft, content)
-        os.replace(draft, path)
-
-
-def write_json(url: str, content: Any) -> None:
-    write_bytes(url, json.dumps(content, indent=1, allow_nan=False).encode())
-
-
-def read_json(url: str) -> Any:
-    system, path = filesystem(url)
-    return json.loads(system.cat_file(path))
 
 
 class Entry(NamedTuple):
@@ -100,18 +49,20 @@ def write_array(folder: str, name: str, array: np.ndarray) -> Entry:
     from zarr.codecs import BloscCodec, Crc32cCodec
 
     entry = Entry.of(array)
-    row = max(1, math.prod(array.shape[1:]))
+    height = max(1, min(len(array), 2**23 // max(1, math.prod(array.shape[1:]))))
     # Zstandard packs observations tightly. Factors are close to noise, so only speed counts there.
     blosc = BloscCodec(cname="lz4" if array.dtype.kind == "f" else "zstd", clevel=1, shuffle="shuffle")
-    zarr.create_array(
+    stored = zarr.create_array(
         f"{folder}/{name}",
         shape=array.shape,
         dtype=str if entry.dtype == "string" else array.dtype,
-        chunks=(max(1, min(len(array), 2**23 // row)), *(max(1, size) for size in array.shape[1:])),
+        chunks=(height, *(max(1, size) for size in array.shape[1:])),
         compressors=[blosc, Crc32cCodec()],
         config={"write_empty_chunks": True},
         overwrite=True,
-    )[...] = array
+    )
+    for start in range(0, len(array), 2 * height):  # Zarr would hold several copies of ten chunks at once.
+        stored[start : start + 2 * height] = array[start : start + 2 * height]
     return entry
 
 

@@ -16,8 +16,8 @@ from .kernels.dense import largest_entry
 from .kernels.random import choose
 from .kernels.vectors import Array, pad
 from .likelihoods import Ordinal, Probit
+from .locations import Location
 from .observations import Labels, Observations, build
-from .storage import Location
 
 RATING_THRESHOLDS = (-2.3, -1.43, -0.23, 1.0)
 PAPER_THRESHOLDS = {2: (0.0,), 5: (-0.4, -0.15, 0.15, 0.4)}

@@ -13,7 +13,7 @@ import zarr
 from conftest import triples
 
 import qmc_dask
-from qmc_dask import Observations, StorageError, storage
+from qmc_dask import Observations, StorageError, locations, storage
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_split_keeps_ids_and_levels_and_loses_nothing(store, generated, tmp_path
 
 
 def test_credentials_are_redacted():
-    assert storage.redact("at s3://key:secret@bucket/a?token=t now") == "at s3://bucket/a now"
+    assert locations.redact("at s3://key:secret@bucket/a?token=t now") == "at s3://bucket/a now"
 
 
 def test_large_files_pass_through_a_store_that_is_then_removed(tmp_path, generated, monkeypatch):

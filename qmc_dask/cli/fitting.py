@@ -35,13 +35,13 @@ def fit(
     **given: Any,
 ) -> None:
     """Fit a model to DATA, a store or raw files. If it is interrupted, run it again to resume."""
-    from .. import storage
+    from .. import locations, storage
     from ..fitting import fit
     from ..solvers.checkpoints import Checkpoint
 
     arguments = options.fit_arguments(given)
     storage.check_writable(model, "model", force)
-    kept = Checkpoint(checkpoint or f"{storage.locate(model)}.checkpoint", final=checkpoint is not None)
+    kept = Checkpoint(checkpoint or f"{locations.locate(model)}.checkpoint", final=checkpoint is not None)
     kept.every = kept.every if checkpoint_every is None else checkpoint_every
     with options.running(given) as where:
         fitted = fit(
@@ -49,7 +49,7 @@ def fit(
         )
     fitted.save(model, force=force)
     if checkpoint is None:
-        storage.remove(storage.locate(kept.path))
+        locations.remove(locations.locate(kept.path))
     options.show(fitted.summary())
 
 

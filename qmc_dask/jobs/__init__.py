@@ -1,7 +1,5 @@
 """Fits that run on a cluster and outlive the process that submitted them."""
 
-import hashlib
-import json
 import socket
 import time
 import uuid
@@ -9,16 +7,17 @@ from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
-from .. import storage
+from .. import locations, storage
 from ..errors import InputError, StorageError
+from ..locations import Location
 from .folder import ACTIVE, LEASE, VERSION, Folder
 
 
 def submit(
     data: Any,
-    model: storage.Location,
+    model: Location,
     *,
-    job: storage.Location,
+    job: Location,
     scheduler: str | None = None,
     client: Any = None,
     force: bool = False,
@@ -44,32 +43,16 @@ def submit(
     """
     import distributed
 
-    from .. import readers
     from ..clusters import connect
     from ..preflight import check_cluster, check_workers_write
-    from ..readers import files
     from ..runners import ClusterRunner, choose_runner
     from . import settings
     from .driver import drive
 
-    sources = [settings.place(source, "data") for source in (data if isinstance(data, list) else [data])]
-    wanted: dict[str, Any] = {
-        "data": sources,
-        "model": settings.place(model, "model"),
-        "options": json.loads(json.dumps(settings.encode(options))),
-    }
-    folder = Folder(settings.place(job, "job folder"))
-    stores = [storage.Stored.open(url, "store").folder for url in sources if readers.is_stored(url)]
-    wanted["files"] = [
-        file.system.ukey(file.path) for url in sources if not readers.is_stored(url) for file in files.expand(url)
-    ]
-    wanted["files"] = hashlib.sha256(" ".join(wanted["files"]).encode()).hexdigest()
-    if (
-        _is_resumed(folder, wanted)
-        and (current := status(job))["state"] == "done"
-        and storage.names_in(wanted["model"])
-    ):
-        return current
+    folder, wanted = Folder(settings.place(job, "job folder")), settings.describe(data, model, options)
+    stores = [storage.Stored.open(url, "store").folder for url in wanted["data"] if storage.is_stored(url)]
+    if _is_resumed(folder, wanted) and status(job)["state"] == "done" and locations.names_in(wanted["model"]):
+        return status(job)
     with ExitStack() as stack:
         runner = choose_runner(client=stack.enter_context(connect(scheduler)) if scheduler else client)
         if not isinstance(runner, ClusterRunner):
@@ -86,16 +69,8 @@ def submit(
         if going and runner.client.run_on_scheduler(_is_known, earlier["key"]):
             return status(job)
         key, address = f"job-{uuid.uuid4().hex}", runner.client.scheduler.address
-        folder.write(
-            "submission.json",
-            {
-                "key": key,
-                "time": time.time(),
-                "scheduler": address,
-                "force": force,
-                "checkpoint_every": checkpoint_every,
-            },
-        )
+        terms = {"force": force, "checkpoint_every": checkpoint_every}
+        folder.write("submission.json", {"key": key, "time": time.time(), "scheduler": address} | terms)
         future = runner.client.submit(drive, folder.url, key, key=key)
         distributed.fire_and_forget(future)
         deadline = time.monotonic() + LEASE
@@ -104,7 +79,7 @@ def submit(
     return status(job)
 
 
-def status(job: storage.Location, wait: bool = False, timeout: float | None = None) -> dict[str, Any]:
+def status(job: Location, wait: bool = False, timeout: float | None = None) -> dict[str, Any]:
     """A job's state (queued, running, done, failed, cancelled or lost) and progress, from its folder.
 
     With `wait`, return when it is no longer queued or running, or after `timeout` seconds.
@@ -123,7 +98,7 @@ def status(job: storage.Location, wait: bool = False, timeout: float | None = No
         time.sleep(0.25)
 
 
-def cancel(job: storage.Location) -> dict[str, Any]:
+def cancel(job: Location) -> dict[str, Any]:
     """Ask a job to stop after its current iteration and leave a checkpoint. Submitting it again resumes it."""
     folder = Folder.open(job)
     if submission := folder.read("submission.json"):
@@ -132,11 +107,10 @@ def cancel(job: storage.Location) -> dict[str, Any]:
 
 
 def _is_resumed(folder: Folder, wanted: dict[str, Any]) -> bool:
-    shown = storage.redact(folder.url)
-    if "job.json" not in (names := storage.names_in(folder.url)):
-        if [name for name in names if not name.endswith(".partial")] or storage.filesystem(folder.url)[0].isfile(
-            folder.url
-        ):
+    shown = locations.redact(folder.url)
+    if "job.json" not in (names := locations.names_in(folder.url)):
+        system, path = locations.filesystem(folder.url)
+        if system.isfile(path) or not all(name.endswith(".partial") for name in names):
             raise StorageError(f"{shown} exists and is not a job folder.")
         return False
     recorded = Folder.open(folder.url).read("job.json")

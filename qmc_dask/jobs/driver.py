@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from .. import readers, storage
+from .. import locations, readers, storage
 from ..display import brief
 from ..errors import QMCError
 from ..fitting import fit
 from ..ingestion import ingest
+from ..locations import is_location
 from ..observations import Observations
 from ..runners import ClusterRunner
 from ..solvers.checkpoints import Checkpoint
@@ -62,7 +63,7 @@ class Attempt:
             message = str(error) if isinstance(error, QMCError) else f"{type(error).__name__}: {error}"
             ending = {
                 "state": "lost" if _is_disconnection(error, client) else "failed",
-                "error": storage.redact(message),
+                "error": locations.redact(message),
             }
         finally:
             self.finished.set()
@@ -75,7 +76,7 @@ class Attempt:
         target, (reading, fitting) = self.job["model"], settings.decode(self.job["options"])
         if not self._is_published():
             data = self._data(runner, reading)
-            if readers.is_location(held_out := fitting.get("validation")) and not readers.is_stored(held_out):
+            if is_location(held_out := fitting.get("validation")) and not readers.is_stored(held_out):
                 fitting["validation"] = ingest(held_out, None, **reading | {"as_is": True})
             self._pulse("fitting")
             checkpoint = Checkpoint(
@@ -99,7 +100,7 @@ class Attempt:
                 target, force=self.submission["force"]
             )
         for attempt in self.folder.attempts():
-            storage.remove(f"{self.folder.url}/{attempt}/checkpoint.zarr")
+            locations.remove(f"{self.folder.url}/{attempt}/checkpoint.zarr")
 
     def _data(self, runner: ClusterRunner, reading: dict[str, Any]) -> Observations:
         sources = self.job["data"]
@@ -109,9 +110,9 @@ class Attempt:
             return Observations.open(ingested)
         self._pulse("ingesting")
         for attempt in self.folder.attempts()[1:]:
-            for name in storage.names_in(f"{self.folder.url}/{attempt}"):
+            for name in locations.names_in(f"{self.folder.url}/{attempt}"):
                 if name.startswith("data.zarr"):  # Unfinished, or it would have been used.
-                    storage.remove(f"{self.folder.url}/{attempt}/{name}")
+                    locations.remove(f"{self.folder.url}/{attempt}/{name}")
         runner.pulse = lambda: self._pulse("ingesting")
         data = ingest(sources, self._own("data.zarr"), client=runner, progress=False, **reading)
         runner.pulse = None
@@ -149,7 +150,7 @@ class Attempt:
                 raise Stopped
 
     def _log(self, text: str) -> None:
-        self.lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {storage.redact(text)}\n")
+        self.lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {locations.redact(text)}\n")
 
     def _beat(self) -> None:
         while not self.finished.is_set():
@@ -159,7 +160,7 @@ class Attempt:
 
     def _write(self) -> None:
         if (count := len(self.lines)) > self.written:
-            storage.write_bytes(self._own("log.txt"), "".join(self.lines[:count]).encode())
+            locations.write_bytes(self._own("log.txt"), "".join(self.lines[:count]).encode())
             self.written = count
         self.folder.write(f"{self.name}/status.json", self.report | {"updated": time.time()})
 

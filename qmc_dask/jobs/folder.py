@@ -14,8 +14,9 @@ import platform
 import time
 from typing import Any, NamedTuple
 
-from .. import storage
+from .. import locations, storage
 from ..errors import StorageError
+from ..locations import Location
 
 VERSION = 1
 HEARTBEAT = 1.0  # Seconds between a driver's writes of its status.
@@ -27,10 +28,10 @@ class Folder(NamedTuple):
     url: str
 
     @classmethod
-    def open(cls, path: storage.Location) -> "Folder":
-        folder = cls(storage.locate(path))
+    def open(cls, path: Location) -> "Folder":
+        folder = cls(locations.locate(path))
         if (settings := folder.read("job.json")) is None:
-            raise StorageError(f"{storage.redact(folder.url)} is not a job folder.")
+            raise StorageError(f"{locations.redact(folder.url)} is not a job folder.")
         if settings["version"] > VERSION:
             raise StorageError(
                 f"This job has format version {settings['version']}, newer than {VERSION}. Upgrade qmc_dask."
@@ -39,23 +40,23 @@ class Folder(NamedTuple):
 
     def read(self, name: str) -> Any:
         try:
-            return storage.read_json(f"{self.url}/{name}")
+            return locations.read_json(f"{self.url}/{name}")
         except (FileNotFoundError, NotADirectoryError):
             return None
         except ValueError as error:
-            raise StorageError(f"{storage.redact(self.url)}/{name} is damaged.") from error
+            raise StorageError(f"{locations.redact(self.url)}/{name} is damaged.") from error
 
     def write(self, name: str, content: Any) -> None:
-        storage.write_json(f"{self.url}/{name}", content)
+        locations.write_json(f"{self.url}/{name}", content)
 
     def attempts(self) -> list[str]:
         """Their folders, relative to this one, newest first."""
-        numbers = [name for name in storage.names_in(f"{self.url}/attempts") if name.isdecimal()]
+        numbers = [name for name in locations.names_in(f"{self.url}/attempts") if name.isdecimal()]
         return [f"attempts/{name}" for name in sorted(numbers, key=int, reverse=True)]
 
     def create(self, name: str, content: Any) -> bool:
         """Write a file unless it exists, and tell whether we were first."""
-        system, path = storage.filesystem(f"{self.url}/{name}")
+        system, path = locations.filesystem(f"{self.url}/{name}")
         if "://" not in self.url:
             system.makedirs(path.rpartition("/")[0], exist_ok=True)
         try:

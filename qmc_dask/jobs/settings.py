@@ -1,13 +1,16 @@
 """A job's options as JSON, so that its folder holds no pickle."""
 
-import os
+import hashlib
+import json
 from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
 
-from .. import likelihoods, readers, storage
+from .. import likelihoods, locations, readers, storage
 from ..errors import InputError
+from ..locations import Location, is_location
+from ..readers import files
 from ..solvers import choice
 from ..solvers.problem import Solver
 
@@ -19,14 +22,26 @@ def place(location: Any, what: str) -> str:
     """A location that means the same on the cluster, and is safe to write down."""
     if stored := getattr(location, "stored", None):
         location = stored.url
-    if not readers.is_location(location):
+    if not is_location(location):
         raise InputError(f"A job outlives this process, so its {what} must be a path or URL. Save it first.")
-    if storage.redact(url := storage.locate(location)) != url:
+    if locations.redact(url := locations.locate(location)) != url:
         raise InputError(
             f"The URL of the {what} carries credentials, which a job would write down. "
             "Give them to the workers through their environment."
         )
     return url
+
+
+def describe(data: Any, model: Location, options: dict[str, Any]) -> dict[str, Any]:
+    """What makes two submissions the same job."""
+    sources = [place(source, "data") for source in (data if isinstance(data, list) else [data])]
+    raw = (file for url in sources if not storage.is_stored(url) for file in files.expand(url))
+    return {
+        "data": sources,
+        "model": place(model, "model"),
+        "options": json.loads(json.dumps(encode(options))),
+        "files": hashlib.sha256(" ".join(file.system.ukey(file.path) for file in raw).encode()).hexdigest(),
+    }
 
 
 def encode(options: dict[str, Any]) -> dict[str, Any]:
@@ -42,13 +57,7 @@ def encode(options: dict[str, Any]) -> dict[str, Any]:
             return place(value, name)
         if name in ("levels", "missing"):
             return [str(item) for item in np.atleast_1d(value)] if not isinstance(value, str) else value
-        return (
-            value.item()
-            if isinstance(value, np.generic)
-            else os.fspath(value)
-            if isinstance(value, os.PathLike)
-            else value
-        )
+        return value.item() if isinstance(value, np.generic) else value
 
     return {name: plain(name, value) for name, value in options.items() if value is not None}
 

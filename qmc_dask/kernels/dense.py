@@ -44,12 +44,8 @@ def barrier(left: Array, right: Array) -> tuple[float, Array, Array]:
     """
     rank, size = left.shape[1], len(right)
     right = np.vstack([right, np.zeros((-size % 16, rank))])
-    own, other, own_squares, squares = (
-        np.zeros_like(left),
-        np.zeros_like(right),
-        np.zeros(len(left)),
-        np.zeros(len(right)),
-    )
+    own, other = np.zeros_like(left), np.zeros_like(right)
+    own_squares, squares = np.zeros(len(left)), np.zeros(len(right))
     value, buffer = 0.0, aligned(1, min(TILE_HEIGHT, len(left)) * min(TILE_WIDTH, len(right)), float)[0]
     for i, j in itertools.product(range(0, len(left), TILE_HEIGHT), range(0, size, TILE_WIDTH)):
         rows, columns = slice(i, i + TILE_HEIGHT), slice(j, j + TILE_WIDTH)

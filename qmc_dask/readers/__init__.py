@@ -1,6 +1,5 @@
 """Recognise whatever the user gives as data, and cut it into pieces for tasks to parse."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,17 +10,14 @@ import pyarrow as pa
 from .. import ids, storage
 from ..errors import InputError
 from ..ids import BadCell, Coded
+from ..locations import is_location
 from ..observations import Labels, Observations
-from . import files, matrices, netflix, parquet, tables, text, workbooks
+from . import delimited, files, matrices, netflix, parquet, tables, text, workbooks
 from .headers import role_of
 from .options import Options
 from .triples import PIECE, Piece, Source, Triples, code_values, without_missing
 
-__all__ = ["Options", "Piece", "Source", "Triples", "is_location", "is_stored", "sources", "stream"]
-
-
-def is_location(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike)
+__all__ = ["Options", "Piece", "Source", "Triples", "is_stored", "sources", "stream"]
 
 
 def is_stored(data: Any) -> bool:
@@ -120,7 +116,7 @@ def _recognise(file: files.File, options: Options, tasks: int) -> Source:
         return matrices.matrix_market(content, head, options, tasks)
     if netflix.is_netflix(head):
         return netflix.source(content, head, options)
-    return text.Table.of(content, head, options).source(options, tasks)
+    return delimited.Table.of(content, head, options).source(options, tasks)
 
 
 def _observations(data: Observations, options: Options) -> Source:

@@ -16,8 +16,9 @@ from urllib.parse import unquote
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from .. import storage
+from .. import locations
 from ..errors import InputError, QMCError
+from ..locations import Location
 
 PARQUET = (".parquet", ".pq", ".parq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
@@ -60,7 +61,7 @@ class File(NamedTuple):
         except QMCError:
             raise
         except _DAMAGE as error:
-            raise InputError(f"{self.name} cannot be read: {storage.redact(str(error))}") from error
+            raise InputError(f"{self.name} cannot be read: {locations.redact(str(error))}") from error
 
     def read(self, offset: int, length: int) -> bytes:
         try:
@@ -79,11 +80,11 @@ class File(NamedTuple):
         return archive.open(members[0])
 
 
-def expand(location: storage.Location) -> list[File]:
+def expand(location: Location) -> list[File]:
     """The files at a location, by name. In a folder, hidden files and READMEs are left out."""
     given = os.fspath(location)
-    system, path = storage.filesystem(storage.locate(given))
-    shown = storage.redact(given)
+    system, path = locations.filesystem(locations.locate(given))
+    shown = locations.redact(given)
     if system.isfile(path):
         return [File(system, path, shown, system.size(path) or 0)]
     is_folder = system.isdir(path)

@@ -11,10 +11,11 @@ import numpy as np
 from .. import ids
 from ..errors import MAX_DIMENSION, InputError
 from ..ids import BadCell, Coded, as_column
+from .delimited import Format, Table
 from .files import File
 from .layout import Layout
 from .options import Options
-from .text import Format, Table, Text
+from .text import Text
 from .triples import (
     PIECE,
     Piece,

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from .. import ids
 from ..errors import InputError
 from . import text
+from .delimited import Format, located, split_fields
 from .options import Options
-from .text import Format, Span, Text
+from .text import Span, Text
 from .triples import Piece, Source, Triples, long_triples
 
 
@@ -39,15 +40,15 @@ def source(content: Text, head: bytes, options: Options) -> Source:
 
 def _parse(span: Span, form: Format, options: Options) -> Triples:
     data = re.sub(rb":(?=\r?\n|$)", b":" + b"," * (form.width - 1), span.read())
-    fields, kept, _ = text.split_fields(span, data, form, [0] if options.pairs else [0, 1], (1,))
+    fields, kept, _ = split_fields(span, data, form, [0] if options.pairs else [0, 1], (1,))
     is_film = pc.ends_with(fields[0], ":")
     films, entries = np.flatnonzero(ids.to_numpy(is_film)), np.flatnonzero(~ids.to_numpy(is_film))
     users, *values = (column.filter(pc.invert(is_film)) for column in fields.values())
     names = [name[:-1].strip() for name in fields[0].filter(is_film).to_pylist()]
     if odd := [k for k, name in enumerate(names) if not re.fullmatch("[0-9]{1,18}", name)]:
-        raise text.located(span, data, form, int(kept[films[odd[0]]]), "a film's id must be a whole number")
+        raise located(span, data, form, int(kept[films[odd[0]]]), "a film's id must be a whole number")
     columns = np.repeat(np.array(names, np.int64), np.diff(films, append=len(is_film)) - 1)
     try:
         return long_triples(users, columns, values[0] if values else None, None, options)
     except ids.BadCell as fault:
-        raise text.located(span, data, form, int(kept[entries[fault.position]]), fault.reason) from None
+        raise located(span, data, form, int(kept[entries[fault.position]]), fault.reason) from None

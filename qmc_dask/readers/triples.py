@@ -132,11 +132,8 @@ def code_values(values: Any, options: Options) -> Coded:
         coded = Coded(text.codes, _parse(text, options))
     else:
         coded = _code_numbers(column)
-        coded.distinct[
-            np.isin(
-                coded.distinct, np.array(options.missing_numbers, column.dtype if column.dtype.kind == "f" else float)
-            )
-        ] = np.nan
+        codes = np.array(options.missing_numbers, column.dtype if column.dtype.kind == "f" else float)
+        coded.distinct[np.isin(coded.distinct, codes)] = np.nan
     coded.refuse(abs(coded.distinct) > 1e150, "the value {} is too large to be used")
     if len(levels := options.declared) and levels.dtype != object:
         nearest = levels[nearest_level(coded.distinct, levels)]

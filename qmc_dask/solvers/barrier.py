@@ -121,12 +121,10 @@ class LogBarrier(Solver):
                 break
         if self.lam == "cv":
             path = np.array([self._cross_validate(problem)])
+        elif self.lam == "path":
+            path = _unit_weight(problem) * 4.0 ** np.arange(2, -4, -1)
         else:
-            path = (
-                _unit_weight(problem) * 4.0 ** np.arange(2, -4, -1)
-                if self.lam == "path"
-                else np.array(self.lam, float).reshape(-1)
-            )
+            path = np.array(self.lam, float).reshape(-1)
         # Algorithm 1 ends on the bound, where the barrier is infinite.
         rows = found.rows.map(factors_of).joined()
         return _begin(problem, problem.blocks, rows, 0.9 * found.columns.factors, found.link, found.alpha, path)
@@ -170,9 +168,8 @@ class LogBarrier(Solver):
             columns = state.columns._replace(factors=state.columns.factors * min(1, state.link.unit / link.unit))
             state = _standing(problem, blocks, state._replace(link=link, columns=columns))
         recent = np.append(state.recent, state.objective)[-LINK_EVERY - 1 :]
-        return state._replace(recent=recent), len(recent) > LINK_EVERY and np.ptp(
-            recent
-        ) <= LINK_EVERY * tol * state.objective
+        settled = len(recent) > LINK_EVERY and np.ptp(recent) <= LINK_EVERY * tol * state.objective
+        return state._replace(recent=recent), settled
 
     def _cross_validate(self, problem: Problem) -> float:
         """Halve λ until the held-out loss rises. Folds start afresh, since Algorithm 1 has seen all the data."""
@@ -281,10 +278,5 @@ def _evaluate(
     own = (own - lam / bound * own_push[:, :-1]) / _stiffness(
         block.counts, len(columns), own_push[:, -1], link, lam, bound
     )
-    return rows._replace(pulls=own), (
-        loss,
-        barrier,
-        pulls - lam * push[:, :-1],
-        push[:, -1],
-        rows.factors.T @ rows.factors,
-    )
+    shares = loss, barrier, pulls - lam * push[:, :-1], push[:, -1], rows.factors.T @ rows.factors
+    return rows._replace(pulls=own), shares

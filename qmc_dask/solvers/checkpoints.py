@@ -4,9 +4,10 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from .. import records, storage
+from .. import locations, records, storage
 from ..errors import StorageError
 from ..factors import Factors
+from ..locations import Location
 from .problem import Problem, Solver
 
 
@@ -43,24 +44,24 @@ class Checkpoint:
         Resume from here instead, and never write to it.
     """
 
-    path: storage.Location
+    path: Location
     every: float = 60.0
     final: bool = True
-    source: storage.Location | None = None
+    source: Location | None = None
     due: float = field(default=0.0, init=False)
 
     def restore(self, solver: Solver, problem: Problem, settings: dict[str, Any]) -> tuple[Problem, Progress | None]:
         """What was saved, on the split into tasks that it was saved with."""
         storage.check_writable(self.path, "checkpoint", force=True)
         self.due = time.monotonic() + self.every
-        url = storage.locate(self.source or self.path)
+        url = locations.locate(self.source or self.path)
         if not storage.is_published(url):
             return problem, None
         stored = storage.Stored.open(url, "checkpoint")
         meta = stored.meta
         if changed := [name for name, value in settings.items() if meta["settings"].get(name) != value]:
             raise StorageError(
-                f"The checkpoint {storage.redact(url)} belongs to a fit with different {' and '.join(changed)}. "
+                f"The checkpoint {locations.redact(url)} belongs to a fit with different {' and '.join(changed)}. "
                 "Remove it to start afresh, or choose another path."
             )
         problem = replace(problem, bounds=meta["bounds"])

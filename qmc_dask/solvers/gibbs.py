@@ -106,10 +106,8 @@ class Gibbs(Solver):
                 break
             problem.pulse("warming up")
             state, _ = warm.step(problem, state, iteration)
-        rows, columns = (
-            _chain(state.rows.joined(), state.row_prior, problem.height),
-            _chain(state.columns, state.column_prior, problem.height),
-        )
+        rows = _chain(state.rows.joined(), state.row_prior, problem.height)
+        columns = _chain(state.columns, state.column_prior, problem.height)
         return State(rows, columns, state.link, state.link, state.habits)
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:

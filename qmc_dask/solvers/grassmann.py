@@ -74,10 +74,8 @@ def truncated_cg(
         ratio = size / previous
         direction *= ratio
         direction -= descent
-        step_direction, direction_direction = (
-            ratio * (step_direction + length * direction_direction),
-            size + ratio**2 * direction_direction,
-        )
+        step_direction = ratio * (step_direction + length * direction_direction)
+        direction_direction = size + ratio**2 * direction_direction
     return Step(step, decrease, math.sqrt(step_step), products)
 
 

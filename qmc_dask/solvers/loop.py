@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from .. import memory, storage
+from .. import locations, memory, storage
 from ..blocks import Blocks
 from ..display import progress_bar, say
 from ..errors import FitError, InputError
@@ -40,7 +40,8 @@ class Loop:
     show: bool | None = None
 
     def run(self) -> Outcome:
-        self.started, self.roster, self.polled = (time.monotonic(), self.problem.runner.roster(), time.monotonic())
+        self.started = self.polled = time.monotonic()
+        self.roster = self.problem.runner.roster()
         self.progress = self._begin()
         history, stopped = self.progress.history, False
         self.started -= history[-1]["seconds"] if history else 0
@@ -118,10 +119,8 @@ class Loop:
             storage.require_current(stored.url, stored.generation)
         reason = converged or ("stopped by the callback" if stopped else f"reached max_iter={self.max_iter}")
         if best and best.iteration < len(history):
-            history, reason = (
-                history[: best.iteration],
-                f"{reason}; iteration {best.iteration} of {len(history)} validated best",
-            )
+            reason += f"; iteration {best.iteration} of {len(history)} validated best"
+            history = history[: best.iteration]
         return Outcome(factors, history, bool(converged), reason)
 
     def _save(self) -> bool:
@@ -129,7 +128,7 @@ class Loop:
         try:
             self.checkpoint.save(self.problem, self.progress, self.settings())
         except OSError as error:  # A full disk is no reason to throw the fit away.
-            warnings.warn(f"The checkpoint could not be saved: {storage.redact(str(error))}", stacklevel=1)
+            warnings.warn(f"The checkpoint could not be saved: {locations.redact(str(error))}", stacklevel=1)
             self.checkpoint.due = time.monotonic() + self.checkpoint.every
             return False
         return True

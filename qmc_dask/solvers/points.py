@@ -74,8 +74,6 @@ def noise_variance(problem: Problem, loss: float, freedom: float) -> float:
 def with_noise(problem: Problem, link: Link, loss: float, freedom: float | None = None) -> Link:
     """Point estimates are fitted at a sharpness of 1, but a Gaussian model's density needs the true one."""
     freedom = problem.rank * (problem.height + problem.width) if freedom is None else freedom
-    return (
-        link._replace(sharpness=1 / math.sqrt(noise_variance(problem, loss, freedom)))
-        if link.kind == links.GAUSSIAN
-        else link
-    )
+    if link.kind != links.GAUSSIAN:
+        return link
+    return link._replace(sharpness=1 / math.sqrt(noise_variance(problem, loss, freedom)))

@@ -40,18 +40,13 @@ class Moments(NamedTuple):
     def of(cls, side: Posterior, counts: Array, features: Array, expected: Array, prior: "Prior") -> "Moments":
         """`expected` holds the prior means."""
         shape, used = prior.shape, len(prior.covariance)
-        weights, present, residuals = (
-            counts.astype(np.float32),
-            np.ascontiguousarray(features[:, 0]),
-            side.means - expected,
-        )
+        weights, present = counts.astype(np.float32), np.ascontiguousarray(features[:, 0])
+        residuals = side.means - expected
         residuals[counts == 0] = 0
         weighted, scatter = (side.means * weights[:, None]).T @ side.means, residuals.T @ residuals
         if len(side.variances):
-            weighted, scatter = (
-                weighted + np.diag(weights @ side.variances),
-                scatter + np.diag(present @ side.variances),
-            )
+            weighted += np.diag(weights @ side.variances)
+            scatter += np.diag(present @ side.variances)
         sums = np.zeros(4)
         if shape < math.inf:
             logs = 2 * np.log(side.scales) * present
@@ -107,10 +102,8 @@ class Prior(NamedTuple):
         # Features are orthogonal, so each one's weights have their own posterior. An octave shares its covariance.
         starts = OCTAVES[len(weights) > OCTAVES]
         sizes, variances = np.diff(starts, append=len(weights))[:, None], self.strengths[np.ix_(starts, free)]
-        evidence, estimates = (
-            n * np.linalg.inv(self.covariance[square]),
-            (self.weights + moments.projections / n)[:, free],
-        )
+        evidence = n * np.linalg.inv(self.covariance[square])
+        estimates = (self.weights + moments.projections / n)[:, free]
         doubts = np.linalg.inv(evidence + np.eye(len(free)) / variances[:, None])
         rank = len(free) - 1
         base = min(most, 2 * n * rng.gamma((rank + 3) * rank / 2) / evidence[:rank, :rank].trace()) if rng else 0.0
@@ -176,11 +169,9 @@ def as_side(pieces: list[Posterior], counts: Array, prior: Prior, habit: Habit) 
 def turn(means: Array, matrix: Array) -> Array:
     """``means @ matrix``, padded."""
     out = aligned(len(means), matrix.shape[1], np.float32)
-    return (
-        np.matmul(means[:, : len(matrix)], pad(matrix, np.float32), out=out)
-        if len(matrix) > 1
-        else np.multiply(means, pad(matrix, np.float32), out=out)
-    )
+    if len(matrix) == 1:  # BLAS is slow at an outer product.
+        return np.multiply(means, pad(matrix, np.float32), out=out)
+    return np.matmul(means[:, : len(matrix)], pad(matrix, np.float32), out=out)
 
 
 def canonical(rows: Array, columns: Array) -> tuple[Array, Array]:

@@ -146,10 +146,8 @@ def scaled_link(problem: Problem, alpha: float | None) -> tuple[Link, float]:
 
 def random_factors(problem: Problem, side: int, size: float) -> Array:
     """Factors whose product has entries of about this size."""
-    columns = problem.rank + 1
-    return normals(derive(problem.seed, side), 0, (problem.height, problem.width)[side], columns).astype(
-        float
-    ) * math.sqrt(size / math.sqrt(columns))
+    height, width = (problem.height, problem.width)[side], problem.rank + 1
+    return normals(derive(problem.seed, side), 0, height, width).astype(float) * math.sqrt(size / math.sqrt(width))
 
 
 def is_deficient(gram: Array, columns: Array) -> bool:

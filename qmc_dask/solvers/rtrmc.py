@@ -84,10 +84,8 @@ class RTRMC(Solver):
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         here = Point(problem, state, self.hessian == "exact")
         loss, gradient = here.totals.loss, here.distance / math.sqrt(here.energy)
-        state, reducible = (
-            state._replace(rows=here.rows, loss=loss, freedom=here.freedom),
-            here.distance**2 / max(2 * loss, 1e-300),
-        )
+        state = state._replace(rows=here.rows, loss=loss, freedom=here.freedom)
+        reducible = here.distance**2 / max(2 * loss, 1e-300)
         record = {"gradient": gradient, "lam": math.sqrt(state.penalty), "rank": here.rank, "products": 0}
         exact = loss <= max(100 * problem.tol, 1e-13) ** 2 * here.energy
         steady = abs(math.log(self._penalty(problem, here.wanted_penalty(loss)) / state.penalty)) < 0.02
@@ -125,10 +123,8 @@ class RTRMC(Solver):
             rows, (totals, _) = here.solve(here.rows, basis, offset, triangle.T)
             rounding = 1e-14 * (abs(here.totals.cost) + math.sqrt(here.totals.loss)) + 1e-300
             agreement = (here.totals.cost - totals.cost + rounding) / (step.decrease * here.magnitude**2 + rounding)
-            state, products = (
-                state._replace(radius=grassmann.resized(radius, step, agreement) * here.magnitude),
-                step.products,
-            )
+            products = step.products
+            state = state._replace(radius=grassmann.resized(radius, step, agreement) * here.magnitude)
             if agreement > 0.1:
                 state = state._replace(rows=rows, basis=basis, offset=offset, loss=totals.loss)
         if points.learns_thresholds(problem):
@@ -148,11 +144,9 @@ class RTRMC(Solver):
             return _grown(problem, state, state.ceiling)
         # The offset can be trapped only if the constant vector lies near the column space.
         suspect = np.sum(state.basis.sum(axis=0) ** 2) > problem.width / 2 and here.rank < problem.width
-        return (
-            self._recentred(problem, state)
-            if suspect and state.link.kind == links.GAUSSIAN and not state.recentred
-            else None
-        )
+        if suspect and state.link.kind == links.GAUSSIAN and not state.recentred:
+            return self._recentred(problem, state)
+        return None
 
     def _recentred(self, problem: Problem, state: State) -> State:
         """Subtracting the mean raises an exact matrix's rank by one, and the offset cannot always creep back.
