@@ -54,7 +54,8 @@ def peak_mb(process="self"):
 
 
 def _measured(function, arguments):
-    return function(*arguments) | {"peak_mb": peak_mb()}
+    results = function(*arguments)
+    return results if "peak_mb" in results else results | {"peak_mb": peak_mb()}
 
 
 def fresh(function, *arguments):

@@ -1,5 +1,6 @@
 """How a solver scales on this machine: over threads and processes, and with observations and rank."""
 
+import inspect
 import os
 import tempfile
 import time
@@ -23,7 +24,8 @@ class Stopwatch:
     """Splits the time of the timed iterations between tasks, transfer, scheduler and driver."""
 
     def __init__(self, client):
-        self.client, self.marks, self.waits, self.tasks = client, [], [], []
+        self.marks, self.waits, self.tasks, self.passes = [], [], [], []
+        blocks.Blocks._graph = self._counting(blocks.Blocks._graph)
         runner = runners.ClusterRunner if client else runners.Runner
         for name in ("submit", "fetch"):
             setattr(runner, name, self._timing(getattr(runner, name), self.waits))
@@ -44,11 +46,22 @@ class Stopwatch:
         kernels, transfer, seconds = total["compute"] / cores, total["transfer"] / cores, (last - first) / n
         return {
             "seconds": seconds,
+            "per_pass": (last - first) / sum(first <= moment < last for moment in self.passes),
             "kernels": kernels,
             "transfer": transfer,
             "scheduler": total["waits"] - kernels - transfer,
             "driver": seconds - total["waits"],
         }
+
+    def _counting(self, make_graph):
+        """A pass is a round whose function takes a block of observations, and not only factors."""
+
+        def counting(of, function, *arguments):
+            if inspect.isfunction(function) and "block" in inspect.signature(function).parameters:
+                self.passes.append(time.time())
+            return make_graph(of, function, *arguments)
+
+        return counting
 
     @staticmethod
     def _timing(function, spans):
@@ -66,15 +79,9 @@ def measure(path, solver, rank, mode, cores, iterations):
     with local_cluster(cores) if mode == "processes" else nullcontext() as client:
         watch, where = Stopwatch(client), {"client": client} if client else {"threads": cores}
         with distributed.get_task_stream(client) if client else nullcontext() as stream:
-            model = qmc_dask.fit(
-                path, solver=solver, rank=rank, max_iter=WARM + iterations, tol=0.0, callback=watch, **where
-            )
-        shares = watch.shares(cores, stream.data if client else [])
-        passes = np.mean([2 + line["products"] if "products" in line else 1 for line in model.history[WARM:]])
-        return shares | {
-            "per_pass": shares["seconds"] / passes,
-            "workers_mb": sum(client.run(peak_mb).values()) if client else 0,
-        }
+            qmc_dask.fit(path, solver=solver, rank=rank, max_iter=WARM + iterations, tol=0.0, callback=watch, **where)
+        workers_mb = sum(client.run(peak_mb).values()) if client else 0
+        return watch.shares(cores, stream.data if client else []) | {"workers_mb": workers_mb}
 
 
 @click.command(help=__doc__)

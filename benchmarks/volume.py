@@ -1,7 +1,8 @@
 """Large inputs in bounded memory: ingest of 100M ratings, and a fit of a billion."""
 
-import contextlib
-import io
+import resource
+import subprocess
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 import qmc_dask
-from qmc_dask import cli, storage, synthetic
+from qmc_dask import storage, synthetic
 from qmc_dask.kernels.block import join
 
 from .harness import SHAPES, fresh, netflix_shaped, out_option, report, timed
@@ -69,9 +70,18 @@ def _pandas(source):
 
 def _fit(path, *flags):
     """Through the command line, so that checkpoints and the saving of the model count too."""
-    arguments = ["fit", path, f"{path}.model", "--force", "--solver=variational", "--no-progress", *flags]
-    with contextlib.redirect_stdout(io.StringIO()):
-        seconds, _ = timed(cli.main, arguments, standalone_mode=False)
+    command = [
+        sys.executable,
+        "-m",
+        "qmc_dask",
+        "fit",
+        path,
+        f"{path}.model",
+        "--force",
+        "--solver=variational",
+        *flags,
+    ]
+    seconds, _ = timed(subprocess.run, command, check=True, capture_output=True)
     history = storage.Stored.open(f"{path}.model").meta["history"]
     each = np.median(np.diff([line["seconds"] for line in history]))
     return {
@@ -79,6 +89,7 @@ def _fit(path, *flags):
         "iterations": len(history),
         "ns per rating and pass": 1e9 * each / len(qmc_dask.Observations.open(path)),
         "loss": history[-1]["loss"],
+        "peak_mb": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6,
     }
 
 
