@@ -73,7 +73,7 @@ def duel(lines, who, target, task):
         "ratio": they.seconds / we.seconds,
         "peer's settings": f"{they.settings}, {they.iterations}",
         "our settings": f"{we.settings}, {we.iterations}",
-    } | ({"peer_mb": they.peak_mb, "ours_mb": we.peak_mb} if we.notna()["peak_mb"] else {})
+    } | ({"peer_mb": they.peak_mb, "ours_mb": we.peak_mb} if pd.notna(we.get("peak_mb")) else {})
 
 
 def grid(**choices):
@@ -129,7 +129,7 @@ def movielens(data, peers, out):
         ]
         lines += climb("LIBMF", rival(peer, "libmf"), grid(rank=[32], l2=[0.055], eta=[0.05]), [20, 40])
         lines += climb(
-            "cmfrec", rival(peer, "cmfrec"), grid(rank=[32], l2=[0.03, 0.05, 0.08], implicit=[0, 0.25, 1]), [3, 6, 15]
+            "cmfrec", rival(peer, "cmfrec"), grid(rank=[32], l2=[0.06, 0.09, 0.12], implicit=[0, 1, 3]), [3, 6, 15]
         )
         lines += climb("Spark ALS", rival(peer, "spark"), grid(rank=[32], l2=[0.07]), [5, 15])
         curve = peer.restarting("myfm", rank=32, epochs=200, target=0.825)["curve"]
