@@ -102,7 +102,7 @@ def main():
 @out_option
 @click.option("--size", "sizes", type=click.Choice(SHAPES), multiple=True, default=[10**7, 10**8], show_default=True)
 def ingest(out, sizes):
-    """A shuffled CSV of each size, and other layouts at 100M. A billion takes 35 GB of disk, and 14 GB to generate."""
+    """A shuffled CSV of each size, and other layouts at 100M. A billion takes 35 GB of disk, and 18 GB to generate."""
     lines = []
     for size in sizes:
         for name in list(WRITERS)[: 3 if size == 10**8 else 1]:
