@@ -137,7 +137,7 @@ def main(solvers, observations, rows, columns, rank, iterations, repeats, studie
             for (solver, mode), line in table[table["study"] == study].groupby(["solver", "mode"]):
                 plot.errorbar(line[x], line["seconds"], line["spread"] / 2, marker="o", label=f"{solver}, {mode}")
             plot.set(title=study, xlabel=x, ylabel="seconds per iteration", ylim=(0, None), xticks=line[x])
-        axes[0].legend(frameon=False)
+            plot.legend(frameon=False)
 
 
 if __name__ == "__main__":
