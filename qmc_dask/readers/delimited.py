@@ -79,11 +79,7 @@ class Table(NamedTuple):
         step = share(self.content.file.unpacked_size, tasks, most, 2**20)
         whole = step if self.content.file.unpacked_size > step else most  # Bytes that deserve a task of their own.
         pieces = (
-            Piece(
-                _parse_table,
-                (span, self.format, self.layout, options, then),
-                span.length * PIECE // whole,
-            )
+            Piece(_parse_table, (span, self.format, self.layout, options, then), span.length * PIECE // whole)
             for span, _ in self.content.spans(step, self.skip)
         )
         separator = SEPARATORS.get(self.format.separator, repr(self.format.separator))
@@ -211,9 +207,9 @@ def _sniff(head: bytes, options: Options) -> tuple[Format, list[tuple[int, list[
     for separator in [given] if given else [s for s in SEPARATORS if s.encode() in head] or [","]:
         records = list(Format(separator, 0).records(head))
         grid = [cells for _, cells in records]
-        width, share = _usual_width(grid)
-        even, known = width >= needed and share > 0.6, headers.has_known_header(grid, width, options)
-        merit = even, even and known, width > 1 and share > 0.6, width >= needed, width > 1
+        width, agreement = _usual_width(grid)
+        even, known = width >= needed and agreement > 0.6, headers.has_known_header(grid, width, options)
+        merit = even, even and known, width > 1 and agreement > 0.6, width >= needed, width > 1
         trials.append((merit, Format(separator, width), records))
     _, form, records = max(trials, key=lambda trial: trial[0])
     return form, records
