@@ -1,0 +1,71 @@
+"""What a release stored opens whole, and resumes. `released/write.py` made the archives, which never change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from released.write import FINISHED, FITS, JOB, PLACE, STOPPED, contents, fit, results
+
+import qmc_dask
+from qmc_dask.clusters import local_cluster
+
+
+@pytest.fixture(scope="module", params=["version-1"])
+def folder(request, tmp_path_factory):
+    unpacked = tmp_path_factory.mktemp(request.param)
+    shutil.unpack_archive(Path(__file__).parent / "released" / f"{request.param}.zip", unpacked)
+    settings = unpacked / "job/job.json"
+    settings.write_text(settings.read_text().replace(PLACE, str(unpacked)))
+    return unpacked
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+def assert_gives(model, expected, tolerance):
+    found = results(model)
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        if np.array(values).dtype.kind == "f":
+            np.testing.assert_allclose(found[name], values, atol=tolerance, err_msg=name)
+        else:
+            assert found[name] == values
+
+
+@pytest.mark.parametrize("name", ["ratings", "answers", "readings", "train", "test"])
+def test_stores(folder, expected, name):
+    assert contents(qmc_dask.Observations.open(folder / f"{name}.zarr")) == expected["stores"][name]
+
+
+def test_a_seed_still_gives_the_same_split(folder, expected):
+    parts = qmc_dask.Observations.open(folder / "ratings.zarr").split(0.25, seed=0)
+    assert [contents(part) for part in parts] == [expected["stores"][name] for name in ("train", "test")]
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_models(folder, expected, name):
+    model = qmc_dask.load(folder / f"{name}.model")
+    assert_gives(model, expected["models"][name], 1e-4)
+    assert model.recommend(n=3, seen=folder / f"{FITS[name][0]}.zarr")["row"].nunique() == model.shape[0]
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_checkpoints(folder, expected, name):
+    lines = []
+    model = fit(folder, name, max_iter=FINISHED, checkpoint=folder / f"{name}.checkpoint", callback=lines.append)
+    assert lines[0]["iteration"] == STOPPED + 1
+    assert_gives(model, expected["resumed"][name], 5e-3)
+
+
+def test_a_job(folder, expected):
+    status = qmc_dask.status(folder / "job")
+    assert (status["state"], status["iteration"]) == ("cancelled", expected["job"]["iteration"])
+    with local_cluster(1) as client:
+        qmc_dask.submit(folder / "ratings.zarr", folder / "job.model", job=folder / "job", client=client, **JOB)
+        assert qmc_dask.status(folder / "job", wait=True, timeout=120)["state"] == "done"
+    assert "iteration 1," not in (folder / "job/attempts/0002/log.txt").read_text()
+    assert_gives(qmc_dask.load(folder / "job.model"), expected["job"]["finished"], 5e-3)
