@@ -1,14 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := -O3 -march=native
+TESTS := -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint peers
+.PHONY: demo test test-lowest lint peers
 
 demo: .venv/installed
 	$(BIN)/qmc-dask demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest $(TESTS)
+
+# The same tests on the lowest version of each dependency that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv --clear .lowest
+	.lowest/bin/pip install -q uv
+	.lowest/bin/uv pip install -q --python .lowest --resolution lowest-direct -e ".[dev]"
+	.lowest/bin/pytest $(TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
-"""A chunk is a run of rows as it is kept: a block in memory, or packed arrays in a store."""
+"""A chunk is a run of rows as it is kept: a block in memory, packed arrays in a store, or a call that makes it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,24 @@ class StoredChunk(NamedTuple):
         raise StorageError(f"{locations.redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
 
 
-Chunk = Block | StoredChunk
+class DerivedChunk(NamedTuple):
+    """Rows that are made anew each time they are needed, such as the training part of a stored chunk."""
+
+    load: Callable[[], Block]
+    entries: dict[str, storage.Entry]  # Those that it would have in a store.
+    first: int
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, load: Callable[[], Block], block: Block) -> "DerivedChunk":
+        return cls(load, _entries(block), block.first, block.counts.astype(np.uint32))
+
+    @property
+    def height(self) -> int:
+        return len(self.counts)
+
+
+Chunk = Block | StoredChunk | DerivedChunk
 
 
 def load_chunk(chunk: Chunk) -> Block:
@@ -52,11 +70,7 @@ def load_chunk(chunk: Chunk) -> Block:
 
 def entries_of(chunk: Chunk) -> list[storage.Entry]:
     """The shapes and checksums that a chunk has in a store, or would have."""
-    return (
-        [*chunk.entries.values()]
-        if isinstance(chunk, StoredChunk)
-        else [*map(storage.Entry.of, _packed(chunk).values())]
-    )
+    return list((_entries(chunk) if isinstance(chunk, Block) else chunk.entries).values())
 
 
 def read_rows(chunks: list[Chunk], start: int, stop: int) -> Block:
@@ -71,6 +85,10 @@ def read_columns(chunks: list[Chunk], start: int, stop: int) -> Block:
     """Columns ``start:stop`` as the rows of a block. Chunks in memory must hold no others."""
     block = join([chunk if isinstance(chunk, Block) else only_columns(chunk.load(), start, stop) for chunk in chunks])
     return block.transposed(stop).cut(start, stop)
+
+
+def _entries(block: Block) -> dict[str, storage.Entry]:
+    return {part: storage.Entry.of(array) for part, array in _packed(block).items()}
 
 
 def _packed(block: Block) -> dict[str, np.ndarray]:

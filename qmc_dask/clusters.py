@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .errors import FitError, InputError
-from .locations import redact
+from .locations import accessing, redact
 
 CONNECT_SECONDS = 10
 
@@ -55,12 +55,15 @@ def connect(
     """A client of a running scheduler. TLS files may also come from Dask's own configuration."""
     import distributed
 
-    if scheduler and not scheduler_file and os.path.isfile(scheduler):
+    if scheduler and scheduler_file:
+        raise InputError("Give --scheduler or --scheduler-file, not both.")
+    if scheduler and os.path.isfile(scheduler):
         scheduler, scheduler_file = None, scheduler
-    if scheduler_file and not os.path.isfile(scheduler_file):
-        raise InputError(f"The scheduler file {scheduler_file} does not exist.")
     files = {"tls_ca_file": tls_ca_file, "tls_client_cert": tls_cert, "tls_client_key": tls_key}
     given = {name: path for name, path in files.items() if path}
+    for path in filter(None, [scheduler_file, *given.values()]):
+        with accessing(path, "read", InputError), open(path, "rb"):
+            pass
     try:
         security = distributed.Security(require_encryption=True, **given) if given else None
         return distributed.Client(
@@ -68,6 +71,6 @@ def connect(
         )
     except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise FitError(
-            f"Cannot connect to the scheduler {redact(scheduler or scheduler_file or '')}: {redact(str(error))}\nCheck "
+            f"Cannot connect to the scheduler {redact(scheduler or scheduler_file or '')}: {redact(str(error))}. Check "
             "that it is running. If it uses TLS, give a tls:// address with --tls-ca-file, --tls-cert and --tls-key."
         ) from error

@@ -15,6 +15,7 @@ from .locations import Location, is_location
 from .metrics import Forecast
 from .readers import Options, files, tables
 from .readers.layout import Layout
+from .readers.options import spelled
 from .rewriting import Original
 
 
@@ -66,10 +67,12 @@ def complete(
         Those of `ingest` for a wide table, and those of `fit`.
     """
     names = {field.name for field in fields(Options)}
-    reading: dict[str, Any] = {name: value for name, value in options.items() if name in names} | {"wide": True}
+    reading: dict[str, Any] = {"wide": True} | {name: value for name, value in options.items() if name in names}
+    if not reading["wide"]:
+        raise InputError("complete takes a wide table. For a long one, use fit and predict.")
     reading["levels"] = readers.options_for(table, **reading).levels
     filler = Filler(reading, {name: value for name, value in options.items() if name not in names}, expected)
-    outputs.check_file(out, force, [table])
+    outputs.check_file(out, force, [table, options.get("validation"), options.get("init")])
     ingest(table, progress=options.get("progress"), **reading)  # Its checks name the file and line of any fault.
     if not is_location(table):
         if out is not None or not (isinstance(table, pa.Table) or hasattr(table, "isetitem")):
@@ -78,7 +81,11 @@ def complete(
             )
         return _fill_arrow(table, filler) if isinstance(table, pa.Table) else _fill_frame(table, filler)
     file, *others = files.expand(table)
-    kind = _kind(file.name)
+    kind = _kind(file.path)
+    if kind == "text" and "header" not in next(readers.sources(table, Options(**reading))).takes:
+        raise InputError(
+            f"complete writes back delimited text, Parquet and workbooks, and {file.name} is none of them."
+        )
     if others or (_kind(str(out)) != kind and (kind, _kind(str(out))) != ("workbook", "text")):
         raise InputError(
             f"complete takes one file and writes the same kind: name the output like the input ({file.suffix})."
@@ -90,23 +97,50 @@ def complete(
 
 
 def _kind(name: str) -> str:
-    kinds = {"parquet": files.PARQUET, "workbook": files.WORKBOOKS}
-    return next((kind for kind, suffixes in kinds.items() if name.lower().endswith(suffixes)), "text")
+    suffix = files.format_suffix(name)
+    return "parquet" if suffix in files.PARQUET else "workbook" if suffix in files.WORKBOOKS else "text"
 
 
 def _fill_frame(frame: Any, filler: Filler) -> Any:
     indexed, layout = tables.recognise(frame, Options(**filler.reading))
     filled, shift = frame.copy(), indexed.shape[1] - frame.shape[1]
     for column, lines, values in filler.blanks(layout, tables.fields_of(indexed, layout)):
-        cells = filled.iloc[:, column - shift].copy()
-        try:
-            cells.iloc[lines] = values.astype(str) if cells.dtype == "string" else values
-        except (TypeError, ValueError, NotImplementedError):  # As when integers meet expected values.
-            cells = cells.astype(object)
-            cells.iloc[lines] = values
-            cells = cells.infer_objects()
-        filled.isetitem(column - shift, cells)
+        filled.isetitem(column - shift, _filled_series(filled.iloc[:, column - shift], lines, values))
     return filled
+
+
+def _filled_series(cells: Any, lines: np.ndarray, values: np.ndarray) -> Any:
+    """A pandas column with values at these lines: in its own type if that holds them, and otherwise in floats."""
+    import pandas as pd
+
+    kind = cells.dtype
+    if isinstance(kind, pd.CategoricalDtype):
+        plain = _filled_series(cells.astype(object), lines, values)
+        if not (new := [value for value in plain.unique() if value not in kind.categories]):
+            return plain.astype(kind)
+        categories = pd.Index([*kind.categories, *new])
+        is_rising = kind.categories.inferred_type != "string" and kind.categories.is_monotonic_increasing
+        return plain.astype(pd.CategoricalDtype(categories.sort_values() if is_rising else categories, kind.ordered))
+    if isinstance(kind, pd.ArrowDtype):
+        own = _filled(pa.table({"cells": cells})["cells"].combine_chunks(), lines, pa.array(values))
+        return pd.Series(pd.arrays.ArrowExtensionArray(own), cells.index)
+    held, are_words = pd.api.types.infer_dtype(cells, skipna=True), values.dtype == object
+    if held == "string":
+        values = values if are_words else np.array([spelled(value) for value in values], object)
+    elif are_words:  # The column was empty, or holds what the words spell, as True does.
+        cells = cells.astype(object)
+        values = values == "True" if held == "boolean" and set(values) <= {"True", "False"} else values
+    elif held == "boolean" and np.isin(values, (0, 1)).all():
+        values = values.astype(bool)
+    elif kind.kind == "f":
+        values = values.astype(getattr(kind, "numpy_dtype", kind))
+    elif held == "boolean" or (kind.kind in "iu" and (values.astype(kind.type) != values).any()):
+        cells = cells.astype("Float64").astype(float if isinstance(kind, np.dtype) else "Float64")
+    elif kind.kind in "iu":
+        values = values.astype(kind.type)
+    cells = cells.copy()
+    cells.iloc[lines] = values
+    return cells
 
 
 def _fill_arrow(table: Any, filler: Filler) -> Any:

@@ -1,6 +1,7 @@
 """`fit`: check the request, make the choices that were left open, and run the loop."""
 
 import numbers
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from dask.utils import parse_bytes
 
-from . import ids, likelihoods, readers, storage
+from . import ids, likelihoods, locations, readers, storage
 from .axes import Axis
 from .display import say
 from .errors import MAX_RANK, FitError, InputError
@@ -38,6 +39,7 @@ def fit(
     seed: int = 0,
     validation: Any = None,
     init: Model | Location | None = None,
+    forget: bool = False,
     checkpoint: Location | Checkpoint | None = None,
     threads: int | None = None,
     client: Any = None,
@@ -66,7 +68,10 @@ def fit(
     validation
         Held-out data, or a share of `data` to hold out. The fit returns its best iteration on it.
     init
-        An earlier model, or its path, to start from. Rows and columns are matched by id.
+        An earlier model, or its path, to start from. Rows and columns are matched by id. It only shortens the fit:
+        the new model is of `data` alone, which must therefore include the old data.
+    forget
+        Go on even though `data` lacks ids that `init` knows, or most of its observations.
     checkpoint
         A path at which to save progress, and from which to resume.
     threads, client
@@ -83,20 +88,30 @@ def fit(
     _check_numbers(rank, max_iter, tol, seed)
     choice.named(solver)
     runner, limit, earlier = choose_runner(threads, client), _bytes(memory_limit), _earlier(init)
-    whole = as_observations(data, runner, progress, **options)
-    train, validation = (
-        whole.split(float(validation), seed) if isinstance(validation, float | np.floating) else (whole, validation)
-    )
+    if checkpoint is not None:
+        checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+        locations.check_apart([checkpoint.path], readers.places([data, validation, init]))
+        storage.check_writable(checkpoint.path, "checkpoint", force=True)
+    for_data, for_validation = share_options(options, data, validation)
+    whole = as_observations(data, runner, progress, **for_data)
+    if isinstance(runner, ClusterRunner):
+        check_cluster(runner, *([f"{whole.stored.folder}/zarr.json"] if whole.stored else []))
+    if earlier and not forget:
+        _check_nothing_is_forgotten(earlier, whole)
+    is_share = isinstance(validation, numbers.Real)
+    train, validation = whole.split_in_place(float(validation), seed, runner) if is_share else (whole, validation)
     if not len(train):
         raise InputError("There are no observations to fit.")
 
     solver = choice.choose(solver, train, rank)
     likelihood = likelihoods.choose(likelihood, train, solver.prefers_levels)
     rank = int(rank or (earlier.rank if earlier else solver.choose_rank(train)))
+    if tol and not solver.tol:
+        warnings.warn(f"tol has no effect on the {solver.name} solver, which runs for its draws.", stacklevel=2)
     seed, tol = int(seed), solver.tol if tol is None else tol
-    if isinstance(runner, ClusterRunner):
-        check_cluster(runner, *([f"{train.stored.folder}/zarr.json"] if train.stored else []))
     bounds, streamed = plan(solver, train, rank, runner, limit)
+    if is_share and not streamed:  # There is room, so the store need not be read again for each validation.
+        validation = validation.in_memory()
     problem = Problem(train, likelihood, rank, seed, tol, runner, bounds, streamed, _start(earlier, train))
     problem.pulse = pulse or problem.pulse
     solver.check(problem)
@@ -110,14 +125,14 @@ def fit(
         "likelihood": repr(likelihood),
         "seed": seed,
     }
-    held_out, build = _held_out(validation, problem, options), _Builder(train, settings)
+    held_out, build = _held_out(validation, problem, for_validation), _Builder(train, settings)
     loop = Loop(
         solver,
         problem,
         max_iter=max_iter or solver.max_iter(train),
         settings=cache(lambda: settings | _inputs(problem, held_out)),
         validate=(lambda factors: build(Outcome(factors, [], False, "")).evaluate(held_out)) if held_out else None,
-        checkpoint=checkpoint if checkpoint is None or isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint),
+        checkpoint=checkpoint,
         callback=callback,
         show=progress,
     )
@@ -161,6 +176,15 @@ def _bytes(limit: int | str | None) -> int | None:
         raise InputError(f"memory_limit must be a size such as '4GB', not {limit!r}.") from None
 
 
+def share_options(options: dict[str, Any], data: Any, validation: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The reading options for the data, and for held-out data. Any that neither takes go to the data, to be refused."""
+    if validation is None or isinstance(validation, numbers.Real) or readers.is_stored(validation):
+        return options, {}
+    for_validation = readers.taken_by(validation, options)
+    taken = readers.taken_by(data, options)
+    return {name: x for name, x in options.items() if name in taken or name not in for_validation}, for_validation
+
+
 def _held_out(validation: Any, problem: Problem, options: dict[str, Any]) -> Observations | None:
     """Validation data, read as the training data was."""
     if validation is None:
@@ -179,6 +203,21 @@ def _earlier(init: Any) -> Model | None:
     if not is_location(init):
         raise InputError(f"init must be a model or its path, not {type(init).__name__}.")
     return load(init)
+
+
+def _check_nothing_is_forgotten(earlier: Model, data: Observations) -> None:
+    losses = []
+    for name, axis, present in (("rows", earlier.rows, data.row_ids), ("columns", earlier.columns, data.column_ids)):
+        observed = np.flatnonzero(axis.whole.counts[:-1])
+        if len(absent := np.setdiff1d(observed, axis.find(ids.from_array(present)))):
+            losses.append(f"{len(absent):,} of its {len(observed):,} {name} (such as {axis.ids[absent[0]]})")
+    if 2 * len(data) < (fitted := int(earlier.rows.whole.counts.sum())):
+        losses.append(f"most of its {fitted:,} observations")
+    if losses:
+        raise InputError(
+            f"The model given as init is only a starting point, and this data lacks {' and '.join(losses)}. Give all "
+            "the data, old and new. For a model of this data alone, give --forget (forget=True in Python)."
+        )
 
 
 def _start(earlier: Model | None, data: Observations) -> Start | None:

@@ -28,7 +28,7 @@ def extend(
     if (i >= 0).all() and (j >= 0).all():
         warnings.warn(
             "The model knows all these ids, and fold_in changes only new ones. "
-            "To learn from new entries of known rows, fit with init=.",
+            "To learn from new entries of known rows, fit the old and the new data together with init=.",
             stacklevel=3,
         )
     new_rows = _extend(rows, columns, base, triples.rows, (i < 0) & (j >= 0), j, observed, weights)

@@ -3,8 +3,12 @@
 A set of ids is int64 if every one is a whole number, and text otherwise.
 """
 
+import math
 import re
+import unicodedata
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,9 +45,8 @@ class Coded(NamedTuple):
         if faulty.any() and (entries := faulty[self.codes]).any():
             position = int(entries.argmax())
             value = self.distinct[self.codes[position]]
-            raise BadCell(
-                position, reason.format(repr(value.as_py() if isinstance(value, pa.Scalar) else value.item()))
-            )
+            shown = repr(value.as_py()) if isinstance(value, pa.Scalar) else repr(value.item()).removesuffix(".0")
+            raise BadCell(position, reason.format(shown))
 
     def trimmed(self) -> "Coded":
         """Without the unused values."""
@@ -53,33 +56,79 @@ class Coded(NamedTuple):
 
 
 def as_column(values: Any) -> Any:
-    """Any sequence as a flat NumPy array of numbers, or else as an Arrow array."""
-    if isinstance(values, pa.ChunkedArray):
-        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    """Ids or values as a flat NumPy array of numbers, or else as an Arrow array.
+
+    They may be one item, any sequence, array or series, or a frame or matrix with one column.
+    """
+    values = _flat(values)
     if isinstance(values, pa.Array):
-        numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
-        return to_numpy(values) if numeric and not values.null_count else values
+        return _from_arrow(values)
     if isinstance(values, np.ma.MaskedArray):
         return as_column(pa.array(values))
-    if getattr(getattr(values, "dtype", None), "kind", "O") in "iuf" and isinstance(values.dtype, np.dtype):
-        return np.asarray(values).reshape(-1)
-    if np.isscalar(values):
-        values = [values]
-    # Arrow takes a list of integers and floats as floats, which would merge large ids.
-    mixed = not hasattr(values, "dtype") or values.dtype == object
+    if isinstance(dtype := getattr(values, "dtype", None), np.dtype) and dtype.kind in "iuf":
+        return np.asarray(values)
     try:
         array = pa.array(values, from_pandas=True)
-        if isinstance(array.type, pa.BaseExtensionType):  # UUIDs and periods, whose text is the id.
-            raise TypeError
-        if not (
-            mixed and pa.types.is_floating(array.type) and any(isinstance(x, int) and abs(x) > 2**53 for x in values)
-        ):
-            return as_column(array)
+        array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+        is_own_text = isinstance(array.type, pa.BaseExtensionType)  # UUIDs and periods, whose text is the id.
+        # Arrow takes a list of integers and floats as floats, which would merge large ids.
+        is_mixed = pa.types.is_floating(array.type) and (dtype is None or dtype == np.dtype(object))
+        if not is_own_text and not (is_mixed and any(isinstance(x, Integral) and abs(int(x)) > 2**53 for x in values)):
+            return _from_arrow(array)
     except (pa.ArrowException, OverflowError, TypeError):
         pass
-    return pa.array(
-        [None if x is None or x != x else _text(x, position) for position, x in enumerate(values)], pa.string()
-    )
+    import pandas as pd
+
+    return pa.array([None if pd.isna(x) is True else _text(x, k) for k, x in enumerate(values)], pa.string())
+
+
+def is_single(values: Any) -> bool:
+    """Whether this is one id, such as a number, a string, a date or a UUID, and not a collection of them."""
+    if isinstance(values, str | bytes | pa.Scalar) or getattr(values, "ndim", None) == 0:
+        return True
+    return not (isinstance(values, Iterable) or hasattr(values, "__array__"))
+
+
+def _flat(values: Any) -> Any:
+    """Whatever holds one column, as something with one dimension."""
+    if isinstance(values, pa.Array):
+        return values
+    if isinstance(values, pa.ChunkedArray):
+        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    if isinstance(values, pa.Scalar):
+        return [values.as_py()]
+    if is_single(values):
+        return np.ravel(values) if isinstance(values, np.ndarray) else [values]
+    if isinstance(values, Mapping):
+        raise InputError("Ids and values are given as a sequence, and not as a mapping.")
+    if not hasattr(values, "shape"):
+        if hasattr(values, "__array__"):
+            return _flat(np.asarray(values))
+        values = values if isinstance(values, list) else list(values)
+        is_nested = len(values) > 0 and isinstance(values[0], list | np.ndarray)
+        return _flat(np.array(values, dtype=object)) if is_nested else values
+    if hasattr(values, "compute"):  # Dask's.
+        return _flat(values.compute())
+    if math.prod(values.shape[1:]) != 1 and not (isinstance(values, np.ndarray) and len(values) == 1):
+        raise InputError(f"Ids and values are given one column at a time, but this has the shape {values.shape}.")
+    if isinstance(values, np.ndarray):
+        return np.ravel(values)
+    if hasattr(values, "iloc"):
+        return values.iloc[:, 0] if values.ndim == 2 else values
+    if hasattr(values, "columns"):  # Arrow's tables, and those of libraries that speak its protocol.
+        return _flat(pa.table(values).column(0))
+    return _flat(values.to_arrow()) if hasattr(values, "to_arrow") else values
+
+
+def _from_arrow(array: Any) -> Any:
+    """Arrow has few kernels for views of strings, so they become plain strings."""
+    kind = array.type
+    if pa.types.is_string_view(kind):
+        return array.cast(pa.string())
+    if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
+        return pa.DictionaryArray.from_arrays(array.indices, array.dictionary.cast(pa.string()))
+    is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    return to_numpy(array) if is_numeric and not array.null_count else array
 
 
 def to_numpy(array: Any) -> np.ndarray:
@@ -142,13 +191,25 @@ def canonical(text: Any) -> Ids:
             numbers = to_numpy(text.cast(pa.float64()))
             if not (numbers % 1).any():
                 return numbers.astype(np.int64)
-        text = text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFC")
+        text = composed(text)
         text = pc.replace_substring_regex(text, r"^(0|-?[1-9][0-9]*)\.0+$", r"\1")
         whole = matches(text, WHOLE)
     try:
         return to_numpy(text.cast(pa.int64())) if whole.all() else text
     except pa.ArrowInvalid:  # Nineteen digits can lie past the range of int64.
         return text
+
+
+def composed(text: Any) -> Any:
+    """Strings in Unicode's form NFC. Arrow's own function for that gives NFD before its version 26."""
+    accented = pc.invert(pc.string_is_ascii(text))
+    if not pc.any(accented).as_py():
+        return text
+    return pc.replace_with_mask(text, accented, pa.array(map(_nfc, text.filter(accented).to_pylist()), text.type))
+
+
+def _nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def as_text(ids: Ids) -> Any:
@@ -175,7 +236,7 @@ def positions(ids: Ids, table: Ids) -> np.ndarray:
     if isinstance(table, pa.Array):
         return to_numpy(pc.index_in(as_text(ids), table)).astype(np.uint32)
     if len(table) and (span := int(table[-1]) - int(table[0])) < 64 * len(ids):
-        direct = np.empty(span + 1, np.uint32)
+        direct = np.zeros(span + 1, np.uint32)
         direct[table - table[0]] = np.arange(len(table))
         return assembly.take(direct, ids - table[0])
     return np.asarray(np.searchsorted(table, ids), np.uint32)
@@ -200,7 +261,7 @@ class Index:
         """Positions of canonical ids, and −1 for those that are not in the table."""
         if self.table.dtype == object:
             find = self._by_text.get
-            return np.array([find(str(x), -1) for x in to_array(ids).tolist()], np.int64)
+            return np.array([find(_nfc(str(x)), -1) for x in to_array(ids).tolist()], np.int64)
         if isinstance(ids, pa.Array):
             numbers = [int(x) if re.match(WHOLE, x) and abs(int(x)) < 2**63 else None for x in ids.to_pylist()]
             found = self.find(np.array([x or 0 for x in numbers], np.int64))
@@ -211,7 +272,8 @@ class Index:
 
     @cached_property
     def _by_text(self) -> dict[str, int]:
-        return {text: position for position, text in enumerate(self.table.tolist())}
+        """A model that was saved under an older Arrow holds its ids in the form NFD."""
+        return {_nfc(text): position for position, text in enumerate(self.table.tolist())}
 
     @cached_property
     def _sorted(self) -> tuple[np.ndarray, np.ndarray]:

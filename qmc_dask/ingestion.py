@@ -9,8 +9,10 @@ When a store is being written, arrays wait between rounds in files inside its dr
 
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ import numpy as np
 
 from . import ids, locations, readers, storage
 from .display import progress_bar, say
+from .errors import InputError
 from .ids import Coded
 from .kernels import assembly
 from .kernels.block import Block
@@ -26,6 +29,7 @@ from .locations import Location
 from .observations import Labels, Observations, gather_chunks, publish
 from .preflight import check_cluster
 from .readers import Triples, checks
+from .readers.spectrum import Strays
 from .readers.triples import NONE, weights_of
 from .runners import ClusterRunner, Runner, choose_runner
 from .shelf import fetch, shelve
@@ -58,24 +62,29 @@ def ingest(
     force
         Replace an older store at `path`.
     threads, client
-        Where tasks run. A store is written by the active Dask client, if there is one.
+        Where tasks run. By default a store is written by the active Dask client, if there is one.
     progress
         Show progress and what was recognised. By default, only in a terminal or a notebook.
     **options
         How to read the source: see `qmc_dask.Options`.
     """
     reading = readers.options_for(source, **options)
-    runner = choose_runner(threads, client) if path else Runner(threads)
+    runner = choose_runner(threads, client) if path or client is not None else Runner(threads)
+    if path:
+        locations.check_apart([path], readers.places(source))
     with storage.Draft(path, "store", force) if path else nullcontext() as draft:
         if draft and isinstance(runner, ClusterRunner):
             check_cluster(runner, f"{draft.folder}/zarr.json")
         spill = f"{draft.folder}/spill" if draft else None
         survey = read(readers.sources(source, reading, runner.slots()), runner, reading.wide, spill, progress)
-        data = _assemble(survey, settle(survey, reading), runner, draft, progress)
+        try:
+            labels = settle(survey, reading)
+        except Strays as strays:
+            raise _first_of(strays, source, reading, runner) from None
+        data = _assemble(survey, labels, runner, draft, progress)
         if spill:
             locations.remove(spill)
-        if len(data) < survey.size and reading.wide and reading.row is None:
-            checks.check_unnamed_ids(survey.sources)
+        checks.check_duplicates(survey.sources, survey.size, survey.size - len(data))
         notes = {
             "duplicates": survey.size - data.n_observations,
             "missing": survey.missing,
@@ -108,6 +117,15 @@ def as_observations(
         stored = ingest(data, f"{folder.name}/data.zarr", threads=runner.threads, progress=progress, **options)
         weakref.finalize(stored, unless_done.pop_all().close)
     return stored
+
+
+def _first_of(strays: Strays, source: Any, reading: readers.Options, runner: Runner) -> InputError:
+    """The error with its file and line. Only the whole input shows which values stand apart, so it is read again."""
+    try:
+        deque(readers.stream(source, replace(reading, refused=(strays.values, strays.reason)), runner), maxlen=0)
+    except InputError as located:
+        return located
+    return strays
 
 
 def _assemble(

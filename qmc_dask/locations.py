@@ -2,65 +2,193 @@
 
 import json
 import os
+import posixpath
 import re
 import uuid
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import fsspec
 
+from .errors import QMCError, StorageError
+
 Location: TypeAlias = str | os.PathLike[str]
+
+# A password may hold any character, so it runs to the last @. A query is told from a glob's ? by its scheme or its =.
+_USER = re.compile(r"(?<=://)(?:[^/\s:]*:(?!:\w*(?:://|/))\S*|[^/\s]*)@")
+_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*|(://[^\s?'\"]*)\?[\w%-]+=[^\s'\"]*")
+_CHAIN = re.compile(r"((zip|tar)://.*|\w*cache)::")  # As in zip://member.csv::archive.zip.
 
 
 def is_location(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
 def locate(path: Location) -> str:
     """A URL as given, or an absolute path, which means the same to every process."""
     text = os.fspath(path).removeprefix("file://")
-    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+    return text.rstrip("/") if is_url(text) else os.path.abspath(os.path.expanduser(text))
 
 
 def redact(text: str) -> str:
     """Text without the credentials that its URLs may carry."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+    return _QUERY.sub(r"\1\2", _USER.sub("", text))
+
+
+@contextmanager
+def accessing(url: str, how: str = "read", failure: type[QMCError] = StorageError) -> Iterator[None]:
+    """Turn whatever a storage library raises into one line that names the place. They share no base class."""
+    try:
+        yield
+    except (QMCError, MemoryError, BrokenPipeError):
+        raise
+    except Exception as error:
+        shown = redact(url)
+        if shown != url:  # Libraries quote pieces of a URL, in which credentials can no longer be recognised.
+            raise failure(f"{shown} cannot be {how} ({type(error).__name__}).") from None
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise failure(f"{shown} cannot be {how}: {redact(' '.join(reason.split()))}") from error
 
 
 def filesystem(url: str) -> tuple[Any, str]:
     """The file system that serves a location, with no memory of earlier listings, and the path in it."""
-    system, path = fsspec.url_to_fs(url)
+    if not is_url(url):  # A path is not parsed, so any character may be in it.
+        return fsspec.filesystem("file"), url
+    if "::" in re.sub(r"\[[0-9a-f:]+\]", "", url) and not _CHAIN.match(url):
+        raise StorageError(f"{redact(url)} cannot be used: in a URL, '::' joins an archive's member to the archive.")
+    with accessing(url, "reached"):
+        system, path = fsspec.url_to_fs(url)
     system.invalidate_cache()
     return system, path
 
 
+def kind_of(url: str) -> str | None:
+    """What is at a location, or at the end of a link: a "file", a "directory", something "other", or nothing."""
+    system, path = filesystem(url)
+    with accessing(url), suppress(FileNotFoundError, NotADirectoryError):
+        if is_url(url):
+            return str(system.info(path)["type"])
+        os.stat(path)
+        return "file" if os.path.isfile(path) else "directory" if os.path.isdir(path) else "other"
+    return None
+
+
 def names_in(url: str) -> list[str]:
     system, path = filesystem(url)
-    return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)] if system.isdir(path) else []
+    with accessing(url):
+        inside = system.ls(path, detail=False) if system.isdir(path) else []
+    return [name.rstrip("/").rpartition("/")[2] for name in inside]
 
 
 def remove(url: str) -> None:
     system, path = filesystem(url)
-    with suppress(FileNotFoundError):
+    with accessing(url, "removed"), suppress(FileNotFoundError):
         system.rm(path, recursive=True)
 
 
-def write_bytes(url: str, content: bytes) -> None:
-    """Write or replace a file in one step."""
+def read_bytes(url: str, start: int | None = None, stop: int | None = None) -> bytes | None:
+    """A file or a part of it, or None if there is no such file."""
     system, path = filesystem(url)
-    if "://" in url:
-        system.pipe_file(path, content)
-    else:
-        system.makedirs(os.path.dirname(path), exist_ok=True)
-        draft = f"{os.path.splitext(path)[0]}.{uuid.uuid4().hex}.partial"
-        system.pipe_file(draft, content)
-        os.replace(draft, path)
+    with accessing(url), suppress(FileNotFoundError, NotADirectoryError):
+        return bytes(system.cat_file(path, start=start, end=stop))
+    return None
 
 
-def write_json(url: str, content: Any) -> None:
-    write_bytes(url, json.dumps(content, indent=1, allow_nan=False).encode())
+def write_bytes(url: str, content: bytes, *, durable: bool = False) -> None:
+    """Write or replace a file in one step. If it is `durable`, a power cut leaves the old one or the new one."""
+    system, path = filesystem(url)
+    with accessing(url, "written"):
+        if is_url(url):
+            system.pipe_file(path, content)
+            return
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with draft_of(path, durable=durable) as draft:
+            Path(draft).write_bytes(content)
 
 
 def read_json(url: str) -> Any:
-    system, path = filesystem(url)
-    return json.loads(system.cat_file(path))
+    """A file's content, or None if there is no such file."""
+    content = read_bytes(url)
+    return None if content is None else json.loads(content)
+
+
+def write_json(url: str, content: Any) -> None:
+    write_bytes(url, json.dumps(content, indent=1, allow_nan=False).encode(), durable=True)
+
+
+@contextmanager
+def draft_of(path: str, *, durable: bool) -> Iterator[str]:
+    """A name under which to write a local file. Unless there is an error, it then takes the place of `path`."""
+    draft = f"{os.path.splitext(path)[0]}.{uuid.uuid4().hex}.partial"
+    try:
+        yield draft
+        if durable:
+            flush(draft)
+        os.replace(draft, path)
+        if durable:
+            flush(os.path.dirname(path))
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def flush(path: str) -> None:
+    """Wait until a local file, or a folder's list of names, is on the disk."""
+    is_folder = os.path.isdir(path)
+    with suppress(*[OSError] if is_folder else []):  # Windows and some network file systems cannot flush folders.
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def flush_tree(url: str) -> None:
+    """Flush a folder and all that it holds. An object store has done so before it answers."""
+    if not is_url(url):
+        for folder, _, names in os.walk(url):
+            for name in [*names, "."]:
+                flush(os.path.join(folder, name))
+
+
+def check_apart(outputs: Iterable[Location | None], inputs: Iterable[Location] = ()) -> None:
+    """Refuse an output that under any name is, holds or lies in an input or another output.
+
+    The inputs are files and stores, and not folders of files, in which an output may well lie.
+    """
+    taken = [(place, _ancestry(place), "an input") for place in inputs]
+    for output in filter(None, outputs):
+        own = _ancestry(output)
+        for place, theirs, role in taken:
+            if own[0] in theirs or theirs[0] in own:
+                shown, other = (redact(os.fspath(x)) for x in (output, place))
+                relation = "is also" if own[0] == theirs[0] else "overlaps"
+                raise StorageError(
+                    f"{shown} {relation} {role} ({other}), so it will not be written. Give them different paths."
+                )
+        taken.append((output, own, "another output"))
+
+
+def _ancestry(place: Location) -> list[Any]:
+    """What identifies a place and each folder above it, whatever links or spelling lead to it."""
+    url = locate(place)
+    url = locate(url.rpartition("::")[2]) if _CHAIN.match(url) else url
+    if is_url(url):
+        system, path = filesystem(url)
+        parts = posixpath.normpath(path).split("/")
+        return [(system.protocol, *parts[:depth]) for depth in range(len(parts), 0, -1)]
+    real = Path(os.path.realpath(url))
+    return [_identity(path) for path in (real, *real.parents)]
+
+
+def _identity(path: Path) -> Any:
+    try:
+        found = path.stat()
+    except OSError:
+        return path
+    return found.st_dev, found.st_ino

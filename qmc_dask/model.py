@@ -22,6 +22,7 @@ from .metrics import Errors, Forecast
 from .observations import level_numbers
 from .ranking import Folded, Seen
 from .readers import Options, Triples
+from .readers.options import folded
 from .readers.triples import check_lengths, join, nearest_level
 from .runners import Runner, serial_blas
 
@@ -187,6 +188,10 @@ class Model(Summarised):
         `seen` as in `recommend`. They should find the entries of `data` whose value is at least
         `relevant`: by default, those above the middle of the scale. `options` are those of `ingest`.
         """
+        if top is None and (seen is not None or relevant is not None):
+            raise InputError(
+                "--seen, --include-seen and --relevant concern the lists that --top measures. Give it too."
+            )
         runner = Runner()
         with serial_blas():
             errors = reduce(add, readers.stream(data, self.reading(**options), runner, self._errors), Errors())
@@ -268,6 +273,11 @@ class Model(Summarised):
             levels = None if self.levels is None else self.levels.tolist()
             draft.publish(meta | {"levels": levels, "numbers": records.write(draft, self.factors, "factors")})
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds what `save` writes, and so none of the observations."""
+        description = (getattr(self, name) for name in _DESCRIPTION)
+        return _restore, (self.row_ids, self.column_ids, self.factors, self.levels, *description)
+
     # The rest serves the package's other modules.
 
     @cached_property
@@ -286,7 +296,15 @@ class Model(Summarised):
 
     def reading(self, **options: Any) -> Options:
         """Options under which data must use this model's levels."""
-        return replace(self._reading, **options) if options else self._reading
+        if not options:
+            return self._reading
+        given, own = Options(**options).declared, self._reading.declared
+        agree = list(map(folded, map(str, given))) == list(map(folded, map(str, own)))
+        if len(given) and not agree and (len(own) or given.dtype == object):
+            scale = f"the levels {', '.join(map(str, self.levels))}" if self.levels is not None else "no levels"
+            raise InputError(f"The model has {scale}, by which all its data is read. Leave --levels out.")
+        reading = replace(self._reading, **options)
+        return reading if self.levels is None else replace(reading, levels=self.levels)
 
     @cached_property
     def _reading(self) -> Options:
@@ -339,16 +357,19 @@ def load(path: Location) -> Model:
     factors, levels = records.read(stored, Factors, "factors"), stored.meta["levels"]
     if levels is not None:
         levels = np.array(levels, dtype=object if isinstance(levels[0], str) else None)
-    axes = [
-        Axis(Index(stored.read(name)), side) for name, side in zip(("row_ids", "column_ids"), factors, strict=False)
-    ]
-    return Model(axes[0], axes[1], factors, levels, *(stored.meta[name] for name in _DESCRIPTION))
+    description = (stored.meta[name] for name in _DESCRIPTION)
+    return _restore(stored.read("row_ids"), stored.read("column_ids"), factors, levels, *description)
+
+
+def _restore(row_ids: Array, column_ids: Array, factors: Factors, levels: Array | None, *description: Any) -> Model:
+    rows, columns = Axis(Index(row_ids), factors.rows), Axis(Index(column_ids), factors.columns)
+    return Model(rows, columns, factors, levels, *description)
 
 
 def _columns(rows: Any, columns: Any) -> tuple[Any, Any]:
     both = [ids.as_column(rows), ids.as_column(columns)]
     for side, given in enumerate((rows, columns)):
-        if np.isscalar(given):
+        if ids.is_single(given):
             both[side] = both[side].take(np.zeros(len(both[1 - side]), np.int64))
     check_lengths(tuple(both))
     return both[0], both[1]

@@ -7,8 +7,8 @@ that is the user's columns. Public attributes always use the user's orientation.
 import hashlib
 import math
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,14 +17,23 @@ import numpy as np
 
 from . import locations, storage
 from .blocks import add
-from .chunks import PARTS, Chunk, StoredChunk, entries_of, load_chunk, only_columns, read_columns, read_rows
+from .chunks import (
+    PARTS,
+    Chunk,
+    DerivedChunk,
+    StoredChunk,
+    entries_of,
+    load_chunk,
+    only_columns,
+    read_columns,
+    read_rows,
+)
 from .display import Summarised
-from .errors import InputError
 from .kernels import assembly
 from .kernels.block import Block, join
-from .kernels.random import derive
 from .locations import Location
 from .runners import Runner, choose_runner
+from .splitting import Split
 from .storage import Draft, Stored
 
 if TYPE_CHECKING:
@@ -131,9 +140,10 @@ class Observations(Summarised):
             "n_columns": self.n_columns,
             "n_observations": self.n_observations,
             "levels": None if self.levels is None else self.levels.tolist(),
+            "level_counts": None if self.levels is None else self.tally.level_counts.tolist(),
             "duplicates": self.duplicates,
             "missing": int(self.notes.get("missing", 0)),
-            "weighted": self.tally.mean_weight > 0,
+            "weighted": bool(self.tally.mean_weight),
         } | self.notes
 
     @cached_property
@@ -173,22 +183,40 @@ class Observations(Summarised):
 
         They are written to `paths` (train, test) if given, and otherwise stay in memory.
         """
-        if not 0 < test < 1:
-            raise InputError(f"The share to hold out must lie between 0 and 1, not {test}.")
-        if paths and len({locations.locate(path) for path in paths} - {self.stored and self.stored.url}) < 2:
-            raise InputError("The data, its training part and its test part need three different paths.")
-        for path in paths or ():
-            storage.check_target(path, "store", force)
+        locations.check_apart(paths or (), self._places)
+        runner = choose_runner() if paths else Runner()
+        with ExitStack() as stack:  # Neither is published until both are whole.
+            drafts = [stack.enter_context(Draft(path, "store", force)) for path in paths] if paths else [None, None]
+            split = Split.draw(self.chunks, len(self), test, seed, runner)
+            train = gather_chunks(self.labels, self._part(split, held_out=False), drafts[0], runner)
+            held_out = gather_chunks(self.labels, self._part(split, held_out=True), drafts[1], runner)
+            return publish(train, drafts[0], {}), publish(held_out, drafts[1], {})
 
-        def part(held_out: bool) -> "Observations":
-            makers = [partial(_share, chunk, derive(seed), test, held_out) for chunk in self.chunks]
-            return build(self.labels, makers, paths[held_out] if paths else None, force)
+    def split_in_place(self, test: float, seed: int, runner: Runner) -> tuple["Observations", "Observations"]:
+        """As `split`, for a fit. The parts of a store are not held, but picked from it whenever they are read."""
+        if self.stored is None:
+            return self.split(test, seed)
+        split = Split.draw(self.chunks, len(self), test, seed, runner)
+        train, held_out = (
+            replace(gather_chunks(self.labels, self._part(split, side), None, runner, derived=True), stored=self.stored)
+            for side in (False, True)
+        )
+        return train, held_out
 
-        return part(False), part(True)
+    def in_memory(self) -> "Observations":
+        return replace(self, chunks=tuple(map(load_chunk, self.chunks)), stored=None)
 
     def save(self, path: Location, *, force: bool = False) -> "Observations":
         """Write a store, and return the observations as read from it."""
+        locations.check_apart([path], self._places)
         return build(self.labels, [partial(load_chunk, chunk) for chunk in self.chunks], path, force, self.notes)
+
+    @property
+    def _places(self) -> list[str]:
+        return [self.stored.url] if self.stored else []
+
+    def _part(self, split: Split, held_out: bool) -> list[Callable[[], Block]]:
+        return [partial(split.part, chunk, held_out) for chunk in self.chunks]
 
     def to_frame(self) -> "pd.DataFrame":
         """Every observation in memory, as columns row, column and value (and weight)."""
@@ -226,11 +254,11 @@ def build(
 
 
 def gather_chunks(
-    labels: Labels, makers: Iterable[Callable[[], Block]], draft: Draft | None, runner: Runner
+    labels: Labels, makers: Iterable[Callable[[], Block]], draft: Draft | None, runner: Runner, derived: bool = False
 ) -> Observations:
-    """Make and tally the blocks, writing them into the draft if there is one."""
+    """Make and tally the blocks. They are written into the draft, or if `derived` let go, or else kept."""
     width, n_levels = len(labels.short_ids), len(labels.levels)
-    jobs = ((make, draft and draft.folder, f"chunk{k}", width, n_levels) for k, make in enumerate(makers))
+    jobs = ((make, draft and draft.folder, f"chunk{k}", width, n_levels, derived) for k, make in enumerate(makers))
     chunks, counts, moments, totals = [], [], [], None
     for chunk, sums, moment in runner.each(_make_chunk, jobs):
         chunks.append(chunk)
@@ -248,7 +276,7 @@ def gather_chunks(
         level_counts,
         float(mean),
         math.sqrt(squares / max(n, 1)),
-        weight / max(n, 1),
+        float(weight / max(n, 1)),
     )
     return Observations(labels, tally, tuple(chunks))
 
@@ -286,7 +314,7 @@ def _stored_chunks(stored: Stored, labels: Labels, tally: Tally) -> tuple[Stored
 
 
 def _make_chunk(
-    make: Callable[[], Block], folder: str | None, name: str, width: int, n_levels: int
+    make: Callable[[], Block], folder: str | None, name: str, width: int, n_levels: int, derived: bool
 ) -> tuple[Chunk, Any, Any]:
     block = make()
     sums = (
@@ -296,15 +324,12 @@ def _make_chunk(
     )
     real = block.values
     moments = (len(real), real.mean(), real.var() * len(real)) if len(real) else (0, 0.0, 0.0)
-    return block if folder is None else StoredChunk.write(block, folder, name, width, n_levels), sums, moments
+    if folder:
+        return StoredChunk.write(block, folder, name, width, n_levels), sums, moments
+    return DerivedChunk.of(make, block) if derived else block, sums, moments
 
 
 def _pool_moments(a: tuple[int, float, float], b: tuple[int, float, float]) -> tuple[int, float, float]:
     """Count, mean and sum of squared deviations of two samples together, without cancellation."""
     n, gap = a[0] + b[0], b[1] - a[1]
     return (n, a[1] + gap * b[0] / n, a[2] + b[2] + gap * gap * a[0] * b[0] / n) if a[0] else b
-
-
-def _share(chunk: Chunk, seed: int, test: float, held_out: bool) -> Block:
-    block = load_chunk(chunk)
-    return block.take(np.flatnonzero((block.chances(seed) < test) == held_out))

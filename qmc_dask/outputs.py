@@ -3,79 +3,119 @@
 import csv
 import io
 import os
+import shutil
+import stat
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
 
-from . import ids, locations
-from .errors import StorageError
+from . import compression, ids, locations, readers
+from .errors import InputError, StorageError
 from .locations import Location
-from .readers.files import PARQUET
+from .readers.files import PARQUET, WORKBOOKS, format_suffix
 from .runners import Runner
+
+_NOT_WRITTEN = (*WORKBOOKS, ".json", ".jsonl", ".ndjson", ".npy", ".npz", ".mtx", ".zarr")
 
 
 def check_file(path: Location | None, force: bool, inputs: Iterable[Any] = ()) -> None:
-    """Refuse a folder, an input, or without `force` any existing file."""
+    """Refuse a folder, an input, a place that cannot be written, or without `force` any existing file."""
     if path is None:
         return
+    locations.check_apart([path], readers.places(list(inputs)))
     url = locations.locate(path)
-    system, inner = locations.filesystem(url)
-    if any(
-        os.path.realpath(locations.locate(given)) == os.path.realpath(url)
-        for given in inputs
-        if isinstance(given, str | os.PathLike)
-    ):
-        raise StorageError(f"{locations.redact(url)} is also an input, so it will not be replaced.")
-    if system.isdir(inner):
-        raise StorageError(f"{locations.redact(url)} is a folder, so it will not be replaced.")
-    if system.exists(inner) and not force:
-        raise StorageError(f"{locations.redact(url)} exists. To replace it, give --force (force=True in Python).")
+    kind, shown = locations.kind_of(url), locations.redact(url)
+    if kind == "directory":
+        raise StorageError(f"{shown} is a folder, so it will not be replaced.")
+    if kind == "file" and not force:
+        raise StorageError(f"{shown} exists. To replace it, give --force (force=True in Python).")
+    if kind != "other":
+        with suppress(_Rehearsal), open_file(path):
+            raise _Rehearsal
+
+
+class _Rehearsal(BaseException):
+    """Ends a write that was begun only to see that it can be."""
 
 
 @contextmanager
 def open_file(path: Location | None) -> Iterator[Any]:
     """A binary stream to a path, compressed if its name says so, or else to standard output."""
     if path is None:
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
+        with locations.accessing("Standard output", "written"):
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
         return
-    system, inner = locations.filesystem(locations.locate(path))
-    draft = f"{inner}.{uuid.uuid4().hex}.partial"
-    system.makedirs(os.path.dirname(inner), exist_ok=True)
+    url = locations.locate(path)
+    with locations.accessing(url, "written"), (_upload if locations.is_url(url) else _write_through)(url) as raw:
+        if format_suffix(url) in PARQUET:  # It is compressed inside.
+            yield raw
+        else:
+            with compression.packing(raw, locations.redact(url)) as stream:
+                yield stream
+
+
+@contextmanager
+def _upload(url: str) -> Iterator[Any]:
+    """No folder is made on the way, since on an object store that would make a mistyped bucket."""
+    system, path = locations.filesystem(url)
+    draft = f"{path}.{uuid.uuid4().hex}.partial"
+    system.pipe_file(draft, b"")  # A stream would not meet any obstacle until it closed.
     try:
-        with system.open(draft, "wb") as raw, compr[infer_compression(inner)](raw, mode="wb") as stream:
-            yield stream
-        system.mv(draft, inner)
+        with system.open(draft, "wb") as raw:
+            yield raw
+        system.cp_file(draft, path)
     finally:
-        with suppress(FileNotFoundError):
-            system.rm_file(draft)
+        system.rm_file(draft)
+
+
+@contextmanager
+def _write_through(path: str) -> Iterator[Any]:
+    """Write where a link leads or into a pipe, and keep the mode, the owner and the other names of an earlier file."""
+    if locations.kind_of(path) == "other":
+        with open(path, "wb") as pipe:
+            yield pipe
+        return
+    real = os.path.realpath(path)
+    earlier = os.stat(real) if os.path.exists(real) else None
+    os.makedirs(os.path.dirname(real), exist_ok=True)
+    if earlier and earlier.st_nlink > 1:  # A renamed draft would part it from its other names.
+        with tempfile.TemporaryFile(dir=os.path.dirname(real)) as whole:
+            yield whole
+            whole.seek(0)
+            with open(real, "wb") as target:
+                shutil.copyfileobj(whole, target)
+        return
+    with locations.draft_of(real, durable=True) as draft:
+        Path(draft).touch(0o600 if earlier else 0o666)
+        with open(draft, "wb") as raw:
+            if earlier:
+                with suppress(PermissionError, AttributeError):  # Not everyone may give a file away, nor Windows.
+                    os.chown(draft, earlier.st_uid, earlier.st_gid)
+                os.chmod(draft, stat.S_IMODE(earlier.st_mode))
+            yield raw
 
 
 def write_batches(batches: Iterable[dict[str, Any]], path: Location | None) -> None:
-    """Write columns of equal length, as Parquet if the path says so and otherwise as CSV."""
+    """Write columns of equal length, as Parquet or TSV if the path says so and otherwise as CSV."""
+    suffix = format_suffix(os.fspath(path or ""))
+    if suffix in _NOT_WRITTEN:
+        raise InputError(f"Results are not written as {suffix}. Name a .csv, .tsv or .parquet file.")
     tables = (pa.table({name: _column(column) for name, column in batch.items()}) for batch in batches)
     first = next(tables)
     with open_file(path) as stream:
-        if str(path).lower().endswith(PARQUET):
-            import pyarrow.parquet as pq
-
-            with pq.ParquetWriter(stream, first.schema) as writer:
-                for table in chain([first], tables):
-                    writer.write_table(table.cast(first.schema))
-            return
-        header = io.StringIO()
-        csv.writer(header, lineterminator="\n").writerow(guarded(pa.array(first.column_names)).to_pylist())
-        stream.write(header.getvalue().encode())
-        for text in Runner().each(_as_csv, ((table,) for table in chain([first], tables))):
-            stream.write(text)
+        if suffix in PARQUET:
+            _write_parquet(first, tables, stream, _folder_of(stream))
+        else:
+            _write_csv(first, tables, stream, "\t" if suffix == ".tsv" else ",")
 
 
 def guarded(text: Any) -> Any:
@@ -87,10 +127,51 @@ def _column(column: Any) -> Any:
     return ids.from_array(column) if hasattr(column, "dtype") else column
 
 
-def _as_csv(table: Any) -> Any:
+def _write_parquet(first: Any, later: Iterator[Any], stream: Any, folder: str | None) -> None:
+    """Ids are whole numbers until one is text. If that comes late, what is written so far is written again."""
+    import pyarrow.parquet as pq
+
+    with ExitStack() as stack:
+        schema, tables = first.schema, chain([first], later)
+        while True:
+            scratch = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            with pq.ParquetWriter(scratch, schema, write_page_checksum=True) as writer:
+                for table in tables:
+                    if (wider := _with_text_of(table.schema, schema)) != schema:
+                        break
+                    writer.write_table(table.cast(schema))
+            if wider == schema:
+                break
+            written = pq.ParquetFile(scratch)
+            schema, tables = wider, chain(map(written.read_row_group, range(written.num_row_groups)), [table], tables)
+        scratch.seek(0)
+        shutil.copyfileobj(scratch, stream, 2**20)
+
+
+def _folder_of(stream: Any) -> str | None:
+    """Where a local file lies, since there is likely more room than in the system's temporary folder."""
+    name = getattr(stream, "name", None)
+    return os.path.dirname(name) if isinstance(name, str) and name.endswith(".partial") else None
+
+
+def _with_text_of(other: Any, schema: Any) -> Any:
+    return pa.schema(theirs if theirs.type == pa.string() else own for own, theirs in zip(schema, other, strict=True))
+
+
+def _write_csv(first: Any, later: Iterator[Any], stream: Any, delimiter: str) -> None:
+    header = io.StringIO()
+    names = guarded(pa.array(first.column_names)).to_pylist()
+    csv.writer(header, delimiter=delimiter, lineterminator="\n").writerow(names)
+    stream.write(header.getvalue().encode())
+    for text in Runner().each(_as_csv, ((table, delimiter) for table in chain([first], later))):
+        stream.write(text)
+
+
+def _as_csv(table: Any, delimiter: str) -> Any:
     import pyarrow.csv as arrow
 
     columns = [guarded(column) if column.type == pa.string() else column for column in table.columns]
     sink = pa.BufferOutputStream()
-    arrow.write_csv(pa.table(columns, table.column_names), sink, arrow.WriteOptions(include_header=False))
+    options = arrow.WriteOptions(include_header=False, delimiter=delimiter)
+    arrow.write_csv(pa.table(columns, table.column_names), sink, options)
     return sink.getvalue()

@@ -1,5 +1,7 @@
 """Predictions for inputs of any size: streamed pairs, and the whole matrix as a lazy array."""
 
+import re
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,6 +17,9 @@ from .runners import Runner
 
 if TYPE_CHECKING:
     from .model import Model
+
+
+_OF_VALUES = ("value", "weight", "levels", "missing", "decimal")
 
 
 def predict_batches(model: "Model", pairs: Any, proba: bool, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -34,12 +39,38 @@ def predict_batches(model: "Model", pairs: Any, proba: bool, options: dict[str, 
         return {"row": rows, "column": columns, "prediction": forecast.typical(model.levels), "known": known} | chances
 
     unknown = total = 0
-    for batch in readers.stream(pairs, readers.Options(pairs=True, **options), Runner(), predict):
+    reading = readers.Options(pairs=True, **options)
+    if not reading.wide and (idle := [name for name in _OF_VALUES if options.get(name) is not None]):
+        flags = " and ".join(f"--{name}" for name in idle)
+        warnings.warn(f"Every pair is predicted, whatever its value, so {flags} can have no effect.", stacklevel=3)
+    for batch in readers.stream(pairs, reading, Runner(), predict):
+        if not total and reading.header is None and _starts_with_names(batch, model):
+            _check_header(pairs, reading)
         unknown, total = unknown + int((~batch["known"]).sum()), total + len(batch["known"])
         yield batch
     if not total:
         raise InputError("There are no pairs to predict.")
     metrics.warn_if_mostly_unknown(unknown, total)
+
+
+def _starts_with_names(batch: dict[str, Any], model: "Model") -> bool:
+    """Whether both ids of the first pair are unknown words unlike any below them, while most pairs are known."""
+    if len(batch["known"]) < 2 or batch["known"][0] or 2 * batch["known"][1:].sum() <= len(batch["known"]) - 1:
+        return False
+    for name, axis in (("row", model.rows), ("column", model.columns)):
+        first, *others = (re.sub(r"\d+", "0", str(x)) for x in ids.to_array(batch[name][:1000]))
+        if first in others or axis.find(batch[name][:1])[0] >= 0:
+            return False
+    return True
+
+
+def _check_header(pairs: Any, reading: readers.Options) -> None:
+    source = next(readers.sources(pairs, reading))
+    if "header" in source.takes and source.layout and not source.layout.has_header:
+        raise InputError(
+            f"{source.description}. The model knows neither id on its first line, which could be a header or a pair. "
+            "Say which with --header or --no-header."
+        )
 
 
 def _spelled(side: ids.Coded, table: Array) -> Any:

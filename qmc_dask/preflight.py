@@ -37,10 +37,9 @@ def check_cluster(runner: ClusterRunner, *files: str) -> None:
 
 def _obstacle(url: str) -> str | None:
     try:
-        locations.read_json(url)
-    except Exception as error:  # Each file system has errors of its own.
-        return type(error).__name__
-    return None
+        return "it is not there" if locations.read_bytes(url) is None else None
+    except StorageError as error:
+        return str(error)
 
 
 def check_workers_write(runner: ClusterRunner, url: str) -> None:

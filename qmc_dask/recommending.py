@@ -99,11 +99,24 @@ def evaluate(model: "Model", data: Any, n: int, seen: Any, relevant: Any, option
     sources, n = _seen(model, seen, positions), _length(n, model.columns)
 
     def batch(some: slice) -> Array:
-        _, columns = _best(model, positions[some], n, hidden_entries(table[some], model.columns, sources))
-        return gains(columns, hidden_entries(table[some], model.columns, [wanted]), counts[some])
+        left_out, sought = (hidden_entries(table[some], model.columns, entries) for entries in (sources, [wanted]))
+        unreachable = np.bitwise_count(left_out & sought & ~hidden_entries(table[:1], model.columns, ())).sum()
+        _, columns = _best(model, positions[some], n, left_out)
+        return np.append(gains(columns, sought, counts[some]), unreachable)
 
-    ndcg, recall = np.sum(list(_in_batches(batch, len(table), model.columns, n)), axis=0) / len(table)
-    return {"ndcg": float(ndcg), "recall": float(recall)}
+    ndcg, recall, unreachable = np.sum(list(_in_batches(batch, len(table), model.columns, n)), axis=0)
+    _check_held_out(int(unreachable), triples.size)
+    return {"ndcg": float(ndcg / len(table)), "recall": float(recall / len(table))}
+
+
+def _check_held_out(unreachable: int, sought: int) -> None:
+    cause = (
+        f"{unreachable:,} of the {sought:,} entries to find were fitted or given as seen, and lists leave those out."
+    )
+    if 2 * unreachable > sought:
+        raise InputError(f"{cause} Evaluate on held-out data, or give seen=False (--include-seen).")
+    if unreachable:
+        warnings.warn(f"{cause} They count as missed.", stacklevel=4)
 
 
 def _best(model: "Model", positions: Array, n: int, hidden: Array) -> tuple[Array, Array]:
@@ -118,7 +131,7 @@ def _in_batches(work: Any, size: int, columns: Axis, n: int) -> Iterator[Any]:
 
 
 def _names(given: Any) -> Array:
-    coded = ids.code_ids(list(given) if isinstance(given, set | frozenset) else given)
+    coded = ids.code_ids(given)
     return ids.to_array(coded.distinct)[coded.codes]
 
 
@@ -130,9 +143,14 @@ def _length(n: int, axis: Axis) -> int:
 
 def _barred(columns: Axis, allow: Any, exclude: Any) -> Array:
     barred = np.full(len(columns) + 1, allow is not None)  # The last place takes the unknown ids.
-    for given, verdict in [(allow, False), (exclude, True)]:
+    for name, given, verdict in [("allow", allow, False), ("exclude", exclude, True)]:
         if given is not None:
-            barred[columns.find(ids.from_array(_names(given)))] = verdict
+            found = columns.find(ids.from_array(_names(given)))
+            barred[found] = verdict
+            if 2 * (unknown := np.count_nonzero(found < 0)) > len(found):
+                warnings.warn(
+                    f"{unknown:,} of the {len(found):,} ids to {name} are not the model's columns.", stacklevel=4
+                )
     return barred[:-1]
 
 

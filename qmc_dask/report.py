@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from . import outputs, readers
 from .blocks import add
 from .display import brief
+from .errors import InputError
 from .kernels import links
 from .kernels.vectors import Array
 from .locations import Location
@@ -41,6 +42,10 @@ class Diagnosis(NamedTuple):
 
 def write_report(model: Model, path: Location | None, data: Any = None, *, force: bool = False, **options: Any) -> None:
     """Write the page. With `data`, which should be held out, it also shows errors and calibration."""
+    if data is None and options:
+        raise InputError(
+            f"--{next(iter(options)).replace('_', '-')} says how to read held-out data, but none is given."
+        )
     outputs.check_file(path, force, [data])
     errors = {} if data is None else model.evaluate(data, **options)
     diagnosis = None if data is None else diagnose(model, data, **options)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -26,14 +27,19 @@ class Original:
         _, self.format, self.layout, skip = Table.of(self.text, self.text.head(), self.options)
         self.content, used = b"".join(data for _, data in self.text.spans(2**24)), self.layout.used
         self.ends, grid = zip(*self.format.records(self.content), strict=True)
-        self.entries = [
+        records = [
             k
             for k, (end, cells) in enumerate(zip(self.ends, grid, strict=True))
-            if end > skip
-            and len(cells) == self.format.width
-            and any(cells[c] for c in used)
-            and not cells[0].startswith("# ")
+            if end > skip and len(cells) == self.format.width and not cells[0].startswith("# ")
         ]
+        telling = range(self.format.width) if self.layout.row is None else used  # Without ids, any cell shows a row.
+        self.entries = [k for k in records if any(grid[k][column] for column in telling)]
+        if self.layout.row is None and (empty := records.index(self.entries[-1]) + 1 - len(self.entries)):
+            warnings.warn(
+                f"{file.name} has {empty:,} lines of empty cells, which are left empty. If they are rows with no "
+                "answers, add a column of ids.",
+                stacklevel=1,
+            )
         self.cells = np.array([grid[k] for k in self.entries], object)
 
     def field(self, column: int) -> Any:
@@ -52,7 +58,10 @@ class Original:
             records[k] = _rewritten(records[k], separator, cells) if any(cells) else records[k]
         if self.file.suffix in WORKBOOKS:
             return _sheet_as_csv("".join(records), "\t" if name.lower().endswith(".tsv") else ",")
-        return "".join(records).encode(self.text.encoding, errors="surrogateescape")
+        try:
+            return "".join(records).encode("utf-8" if self.text.is_utf8 else self.text.encoding, "surrogateescape")
+        except UnicodeEncodeError as error:
+            raise InputError(f"A level cannot be written in {self.file.name}'s encoding ({error}).") from None
 
     def as_workbook(self, changes: Changes, name: str) -> bytes:
         import openpyxl
@@ -61,8 +70,7 @@ class Original:
             raise InputError(
                 "Only .xlsx workbooks can be written. Save it as .xlsx, or name a .csv file as the output."
             )
-        with self.file.open() as stream:
-            book, result = openpyxl.load_workbook(io.BytesIO(stream.read())), io.BytesIO()
+        book, result = openpyxl.load_workbook(io.BytesIO(self.file.read_all())), io.BytesIO()
         # Formatting alone gives an empty sheet a size, so the table's sheet is told by its values.
         filled = (sheet for sheet in book.worksheets if any(cell is not None for row in sheet.values for cell in row))
         sheet = book[self.options.sheet] if self.options.sheet else next(filled)

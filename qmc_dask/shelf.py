@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import locations
+from .errors import StorageError
 
 
 class Shelved(NamedTuple):
@@ -13,12 +14,21 @@ class Shelved(NamedTuple):
 
     url: str
     dtype: np.dtype
+    size: int
+    least: Any
+    greatest: Any
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        system, path = locations.filesystem(self.url)
-        size = self.dtype.itemsize
-        content = b"" if start == stop else system.cat_file(path, start=start * size, end=stop and stop * size)
-        return np.frombuffer(bytearray(content), self.dtype)
+        """Kernels index by what is read and check nothing, so it must be whole and in the range that was written."""
+        stop, width = self.size if stop is None else stop, self.dtype.itemsize
+        if start == stop:
+            return np.empty(0, self.dtype)
+        content = locations.read_bytes(self.url, start * width, stop * width) or b""
+        if len(content) == (stop - start) * width:
+            array = np.frombuffer(bytearray(content), self.dtype)
+            if self.least <= array.min() and array.max() <= self.greatest:
+                return array
+        raise StorageError(f"{locations.redact(self.url)} was changed or removed while an ingest was using it.")
 
 
 def shelve(array: Any, url: str | None) -> Any:
@@ -31,12 +41,14 @@ def shelve(array: Any, url: str | None) -> Any:
             writer.write_batch(pa.record_batch([array], ["id"]))
         return (shelve(np.frombuffer(sink.getvalue(), np.uint8), url),)
     locations.write_bytes(url, array.tobytes())
-    return Shelved(url, array.dtype)
+    return Shelved(url, array.dtype, len(array), array.min(), array.max())
 
 
 def fetch(shelved: Any, start: int = 0, stop: int | None = None) -> Any:
     if isinstance(shelved, Shelved):
         return shelved.read(start, stop)
     if isinstance(shelved, tuple):
-        return pa.ipc.open_stream(pa.py_buffer(shelved[0].read())).read_next_batch()[0]
+        text = pa.ipc.open_stream(pa.py_buffer(shelved[0].read())).read_next_batch()[0]
+        text.validate()
+        return text
     return shelved[start:stop]

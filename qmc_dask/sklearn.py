@@ -4,18 +4,22 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, TransformerMixin
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .errors import InputError
 from .fitting import fit
+from .ids import BadCell
 from .ingestion import ingest
 from .metrics import Forecast
+from .readers import Options
+from .readers.triples import code_values
 
 
 class _Estimator(BaseEstimator):
-    def _fit(self, data: Any) -> Self:
+    def _fit(self, data: Any, **reading: Any) -> Self:
         names = "rank", "solver", "likelihood", "max_iter", "tol", "seed", "threads"
-        observations = ingest(data, levels=self.levels, as_is=True, progress=False)
+        observations = ingest(data, levels=self.levels, as_is=True, progress=False, **reading)
         self.model_ = fit(observations, progress=False, **{name: getattr(self, name) for name in names})
         self.n_iter_ = len(self.model_.history)
         return self
@@ -27,6 +31,8 @@ class MatrixCompleter(RegressorMixin, _Estimator):
     Attributes
     ----------
     model_ : qmc_dask.Model
+    classes_
+        The levels, in the order of `predict_proba`. A Gaussian model has none.
     """
 
     def __init__(
@@ -38,23 +44,53 @@ class MatrixCompleter(RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """`X` is (n, 2): row ids and column ids."""
-        self.n_features_in_ = 2
-        return self._fit((*_pairs(X), y, *([] if sample_weight is None else [sample_weight])))
+        if y is None:
+            raise InputError("MatrixCompleter requires y to be passed, but the target y is None.")
+        weights = [] if sample_weight is None else [sample_weight]
+        return self._fit((*self._pairs(X, reset=True), y, *weights))
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self.model_.predict(*_pairs(X))
+        return self.model_.predict(*self._pairs(X))
 
+    @available_if(lambda self: not hasattr(self, "model_") or hasattr(self, "classes_"))
     def predict_proba(self, X: Any) -> np.ndarray:
-        """(n, K), in the order of ``model_.levels``."""
+        """(n, K), in the order of `classes_`. A Gaussian model has neither."""
         check_is_fitted(self)
-        return self.model_.predict_proba(*_pairs(X))
+        return self.model_.predict_proba(*self._pairs(X))
+
+    @property
+    def classes_(self) -> np.ndarray:
+        if self.model_.levels is None:
+            raise AttributeError("A Gaussian model has no classes_. Fit with likelihood='probit' for them.")
+        return self.model_.levels
+
+    def _pairs(self, X: Any, reset: bool = False) -> tuple[Any, Any]:
+        table: Any = X if hasattr(X, "shape") else np.array(X, dtype=object)
+        if hasattr(table, "tocsr"):
+            raise InputError("X lists pairs of ids, so it cannot be sparse. qmc_dask.fit takes a sparse matrix.")
+        if len(table.shape) == 2:
+            validate_data(self, table, reset=reset, skip_check_array=True)
+        if len(table.shape) != 2 or table.shape[1] != 2:
+            raise InputError(
+                f"X must have two columns, row ids and column ids, but its shape is {table.shape}. Reshape your data."
+            )
+        if hasattr(table, "column_names"):
+            return table.column(0), table.column(1)
+        cells = getattr(table, "iloc", table)
+        return cells[:, 0], cells[:, 1]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.categorical = tags.input_tags.string = True
+        return tags
 
 
 class OrdinalImputer(OneToOneFeatureMixin, TransformerMixin, _Estimator):
-    """Fills the NaNs of a table whose columns share one scale. Every row is folded in from its own answers.
+    """Fills the blanks of a table whose columns share one scale. Every row is folded in from its own answers.
 
-    `fill` is "expected", or "level" for the median level. The other parameters are those of `qmc_dask.fit`.
+    `fill` is "expected", or "level" for the median level. If `levels` are words, so are the table's cells, and each
+    blank gets the median. The other parameters are those of `qmc_dask.fit`.
     """
 
     def __init__(
@@ -68,34 +104,42 @@ class OrdinalImputer(OneToOneFeatureMixin, TransformerMixin, _Estimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         if self.fill not in ("expected", "level"):
             raise InputError(f"fill must be 'expected' or 'level', not {self.fill!r}.")
-        return self._fit(validate_data(self, X, dtype=float, ensure_all_finite="allow-nan"))
+        cells, numbers = self._read(X, reset=True)
+        return self._fit(np.ma.array(np.where(np.isnan(numbers), np.nan, cells), mask=np.isnan(numbers)), wide=True)
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        table = validate_data(self, X, dtype=float, ensure_all_finite="allow-nan", reset=False, copy=True)
-        model, blank = self.model_, np.isnan(table)
+        (cells, numbers), model = self._read(X, reset=False), self.model_
+        blank, first = np.isnan(numbers), model.shape[0]
         rows, columns = np.nonzero(~blank & blank.any(axis=1, keepdims=True))
-        first = model.shape[0]
         if len(rows):
-            values = table[rows, columns]
+            values = numbers[rows, columns]
             if model.levels is not None:  # A fold of training data may have missed a rare level.
-                values = model.levels[abs(values[:, None] - model.levels).argmin(axis=1)]
+                values = model.levels[abs(values[:, None] - model.numbers).argmin(axis=1)]
             model = model.fold_in((first + rows, columns, values))
         rows, columns = np.nonzero(blank)
         forecast = Forecast.of(model.factors, model.rows.find(first + rows), np.ascontiguousarray(columns))
-        by_level = self.fill == "level" and model.levels is not None
-        table[blank] = model.numbers[forecast.median()] if by_level else forecast.expected(model.numbers)
-        return np.asarray(table)
+        levels = model.levels
+        cells[blank] = (
+            levels[forecast.median()] if self.fill == "level" and levels is not None else forecast.typical(levels)
+        )
+        return cells
+
+    def _read(self, X: Any, reset: bool) -> tuple[np.ndarray, np.ndarray]:
+        """A copy of the table, and its cells as numbers: words are their places among the levels, and blanks NaN."""
+        options = Options(levels=self.levels)
+        if options.declared.dtype != object:
+            cells = validate_data(self, X, dtype=float, ensure_all_finite="allow-nan", reset=reset, copy=True)
+            return cells, cells
+        cells = validate_data(self, X, dtype=object, ensure_all_finite=False, reset=reset, copy=True)
+        try:
+            coded = code_values(cells.ravel(), options)
+        except BadCell as fault:
+            line, column = divmod(fault.position, cells.shape[1])
+            raise InputError(f"X[{line}, {column}]: {fault.reason}.") from None
+        return cells, coded.distinct[coded.codes].reshape(cells.shape)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
-
-
-def _pairs(X: Any) -> tuple[Any, Any]:
-    table = X if hasattr(X, "shape") else np.array(X, dtype=object)
-    if len(table.shape) != 2 or table.shape[1] != 2:
-        raise InputError(f"X must have two columns, row ids and column ids, but its shape is {table.shape}.")
-    cells = getattr(table, "iloc", table)
-    return cells[:, 0], cells[:, 1]

@@ -16,12 +16,14 @@ import time
 import uuid
 import zlib
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from . import locations
 from .errors import StorageError
-from .locations import Location, filesystem, locate, names_in, read_json, redact, remove, write_json
+from .locations import Location, accessing, is_url, kind_of, locate, names_in, read_json, redact, remove, write_json
 
 VERSION = 1
 ABANDONED = 7 * 86400  # Seconds after which another machine's draft may be removed.
@@ -52,17 +54,18 @@ def write_array(folder: str, name: str, array: np.ndarray) -> Entry:
     height = max(1, min(len(array), 2**23 // max(1, math.prod(array.shape[1:]))))
     # Zstandard packs observations tightly. Factors are close to noise, so only speed counts there.
     blosc = BloscCodec(cname="lz4" if array.dtype.kind == "f" else "zstd", clevel=1, shuffle="shuffle")
-    stored = zarr.create_array(
-        f"{folder}/{name}",
-        shape=array.shape,
-        dtype=str if entry.dtype == "string" else array.dtype,
-        chunks=(height, *(max(1, size) for size in array.shape[1:])),
-        compressors=[blosc, Crc32cCodec()],
-        config={"write_empty_chunks": True},
-        overwrite=True,
-    )
-    for start in range(0, len(array), 2 * height):  # Zarr would hold several copies of ten chunks at once.
-        stored[start : start + 2 * height] = array[start : start + 2 * height]
+    with accessing(_owner(folder), "written"):
+        stored = zarr.create_array(
+            _zarr_path(folder, name),
+            shape=array.shape,
+            dtype=str if entry.dtype == "string" else array.dtype,
+            chunks=(height, *(max(1, size) for size in array.shape[1:])),
+            compressors=[blosc, Crc32cCodec()],
+            config={"write_empty_chunks": True},
+            overwrite=True,
+        )
+        for start in range(0, len(array), 2 * height):  # Zarr would hold several copies of ten chunks at once.
+            stored[start : start + 2 * height] = array[start : start + 2 * height]
     return entry
 
 
@@ -71,7 +74,7 @@ def read_array(folder: str, name: str, entry: Entry) -> np.ndarray:
     import zarr
 
     try:
-        stored = zarr.open_array(f"{folder}/{name}", mode="r", zarr_format=3)
+        stored = zarr.open_array(_zarr_path(folder, name), mode="r", zarr_format=3)
         if list(stored.shape) != entry.shape:
             raise ValueError("its shape is not the recorded one")
         array = np.asarray(stored[...])
@@ -79,11 +82,22 @@ def read_array(folder: str, name: str, entry: Entry) -> np.ndarray:
             raise ValueError("its checksum is not the recorded one")
     except MemoryError:
         raise
-    except Exception as error:  # Damage can surface from any layer of Zarr, as any kind of error.
+    except Exception:  # Damage can surface from any layer of Zarr, as any kind of error.
         url, _, generation = folder.rpartition("/")
         require_current(url, generation)
-        raise StorageError(redact(f"{url} is damaged: cannot read {name} ({error}).")) from error
+        with accessing(url, f"read, as its array {name} is damaged"):
+            raise
     return array.astype(object) if entry.dtype == "string" else array
+
+
+def _zarr_path(folder: str, name: str) -> str | Path:
+    """Zarr would parse a path that is given as text, and take any ``::`` in it for a chain of URLs."""
+    return f"{folder}/{name}" if is_url(folder) else Path(folder, name)
+
+
+def _owner(folder: str) -> str:
+    """The store that a generation's folder belongs to, or will once it is published."""
+    return re.sub(rf"(\.{_GENERATION.pattern}\.partial)?/{_GENERATION.pattern}$", "", folder)
 
 
 def require_current(url: str, generation: str) -> None:
@@ -105,11 +119,10 @@ class Stored(NamedTuple):
         url = locate(path)
         shown = redact(url)
         try:
-            root = read_json(f"{url}/zarr.json")
+            if (root := read_json(f"{url}/zarr.json")) is None:
+                raise StorageError(_why_absent(url, kind or "store or model"))
             manifest = dict(root["attributes"]["qmc_dask"])
             version, digest = int(manifest["version"]), manifest.pop("sha256")
-        except (FileNotFoundError, NotADirectoryError):
-            raise StorageError(_why_absent(url, kind or "store or model")) from None
         except (ValueError, KeyError, TypeError):
             raise StorageError(f"{shown} is damaged, or is not a qmc_dask {kind or 'store or model'}.") from None
         if version > VERSION:
@@ -142,9 +155,10 @@ def is_published(url: str) -> bool:
 def check_target(path: Location, kind: str, force: bool) -> None:
     """Refuse to write over anything, except with `force` over one of our own of the same kind."""
     url = locate(path)
-    system, inner = filesystem(url)
-    names = names_in(url)
-    if system.isfile(inner) or ("zarr.json" not in names and not all(map(_OURS.fullmatch, names))):
+    found, names = kind_of(url), names_in(url)
+    if found is None and os.path.islink(url):
+        raise StorageError(f"{url} is a link to nothing. Remove it, or give the path that it should lead to.")
+    if found in ("file", "other") or ("zarr.json" not in names and not all(map(_OURS.fullmatch, names))):
         raise StorageError(f"{redact(url)} exists and is not a qmc_dask {kind}, so it will not be replaced.")
     if "zarr.json" in names:
         try:
@@ -157,14 +171,8 @@ def check_target(path: Location, kind: str, force: bool) -> None:
 
 def check_writable(path: Location, kind: str, force: bool) -> None:
     """Find out now, and not after a long fit, whether a result can be published."""
-    try:
-        with Draft(path, kind, force):
-            pass
-    except StorageError:
-        raise
-    except OSError as error:
-        where = f"{redact(locate(path))} cannot be written from {platform.node()}"
-        raise StorageError(f"{where} ({redact(str(error))}). Choose a path that it may write to.") from error
+    with Draft(path, kind, force):
+        pass
 
 
 class Draft:
@@ -179,7 +187,7 @@ class Draft:
         self.generation = f"g{uuid.uuid4().hex[:16]}"
         # A new local folder is built under another name, so that nothing appears until it is whole.
         self.root = (
-            self.url if "://" in self.url or os.path.exists(self.url) else f"{self.url}.{self.generation}.partial"
+            self.url if is_url(self.url) or os.path.exists(self.url) else f"{self.url}.{self.generation}.partial"
         )
         self.folder = f"{self.root}/{self.generation}"
         self.entries: dict[str, Entry] = {}
@@ -187,9 +195,12 @@ class Draft:
 
     def __enter__(self) -> Self:
         _sweep(self.url)
-        write_json(
-            f"{self.folder}/zarr.json", _group({"host": platform.node(), "pid": os.getpid(), "time": time.time()})
-        )
+        owner = {"host": platform.node(), "pid": os.getpid(), "time": time.time()}
+        try:
+            write_json(f"{self.folder}/zarr.json", _group(owner))
+        except StorageError as error:
+            self.__exit__()
+            raise StorageError(str(error).replace(f"{redact(self.folder)}/zarr.json", redact(self.url))) from error
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -210,12 +221,15 @@ class Draft:
         manifest = {"kind": self.kind, "version": VERSION, "generation": self.generation}
         manifest |= json.loads(json.dumps({"meta": meta, "arrays": arrays}))
         replaced = _current(self.root)
-        self.published = True  # From here an interrupt must not remove what the manifest may point to.
-        write_json(f"{self.root}/zarr.json", _group({"qmc_dask": manifest | {"sha256": _digest(manifest)}}))
-        if replaced:
-            remove(f"{self.root}/{replaced}")
-        if self.root != self.url:
-            os.rename(self.root, self.url)
+        with accessing(self.url, "written"):
+            locations.flush_tree(self.folder)  # A power cut must not find a manifest that points to less than all.
+            self.published = True  # From here an interrupt must not remove what the manifest may point to.
+            write_json(f"{self.root}/zarr.json", _group({"qmc_dask": manifest | {"sha256": _digest(manifest)}}))
+            if replaced:
+                remove(f"{self.root}/{replaced}")
+            if self.root != self.url:
+                os.rename(self.root, self.url)
+                locations.flush(os.path.dirname(self.url))
         return Stored(self.url, self.kind, self.generation, meta, self.entries)
 
 
@@ -228,7 +242,7 @@ def _sweep(url: str) -> None:
     for name in [name for name in names_in(url) if _GENERATION.fullmatch(name) and _is_abandoned(f"{url}/{name}")]:
         if name != _current(url):
             remove(f"{url}/{name}")
-    for root in [] if "://" in url else glob.glob(f"{glob.escape(url)}.g{'[0-9a-f]' * 16}.partial"):
+    for root in [] if is_url(url) else glob.glob(f"{glob.escape(url)}.g{'[0-9a-f]' * 16}.partial"):
         if _is_abandoned(f"{root}/{root.split('.')[-2]}"):
             remove(root)
 
@@ -241,7 +255,7 @@ def _is_abandoned(folder: str) -> bool:
         owner = read_json(f"{folder}/zarr.json")["attributes"]
         here = owner["host"] == platform.node()
         return not psutil.pid_exists(owner["pid"]) if here else bool(time.time() - owner["time"] > ABANDONED)
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
@@ -254,7 +268,6 @@ def _digest(manifest: dict[str, Any]) -> str:
 
 
 def _why_absent(url: str, kind: str) -> str:
-    system, path = filesystem(url)
     if any(map(_GENERATION.fullmatch, names_in(url))):
         return f"{redact(url)} is incomplete: its writing was interrupted. Write it again."
-    return f"{redact(url)} is not a qmc_dask {kind}." if system.exists(path) else f"{redact(url)} does not exist."
+    return f"{redact(url)} is not a qmc_dask {kind}." if kind_of(url) else f"{redact(url)} does not exist."

@@ -8,10 +8,12 @@ import numpy as np
 
 from . import ids
 from .display import progress_bar
-from .errors import MAX_DIMENSION, InputError
+from .errors import MAX_DIMENSION, MAX_LEVELS, InputError
 from .ids import Coded, Ids
 from .observations import Labels
 from .readers import Options, Piece, Source, checks
+from .readers.ranges import Ranges, check_scales
+from .readers.spectrum import Spectrum, check_strays, warn_of_rare_end
 from .readers.triples import PIECE, join
 from .runners import Runner
 from .shelf import shelve
@@ -25,8 +27,8 @@ class Parsed(NamedTuple):
     arrays: list[Any]  # Shelved: codes and distinct values of rows, columns and values, then weights.
     distinct: tuple[Ids, Ids]
     samples: tuple[Ids, Ids]
-    spectrum: checks.Spectrum
-    ranges: checks.Ranges | None
+    spectrum: Spectrum
+    ranges: Ranges | None
     size: int
     missing: int
     unnamed: int
@@ -42,8 +44,8 @@ class Survey:
     pieces: list[tuple[list[Any], int]] = field(default_factory=list)  # Arrays, and the shift of row ids.
     tables: tuple[list[Ids], list[Ids]] = field(default_factory=lambda: ([], []))
     samples: tuple[list[Ids], list[Ids]] = field(default_factory=lambda: ([], []))
-    spectra: list[checks.Spectrum] = field(default_factory=list)
-    ranges: list[checks.Ranges] = field(default_factory=list)
+    spectra: list[Spectrum] = field(default_factory=list)
+    ranges: list[Ranges] = field(default_factory=list)
     size: int = 0
     missing: int = 0
     unnamed: int = 0
@@ -59,8 +61,8 @@ class Survey:
             self.samples[side].append(parsed.samples[side] + shift if moved else parsed.samples[side])
             if sum(map(len, table[1:])) > max(2 * len(table[0]), 10**6):
                 table[:] = [ids.union(table)]
-        self.spectra = [checks.Spectrum.merge([*self.spectra, parsed.spectrum])]
-        self.ranges = [checks.Ranges.merge([*self.ranges, parsed.ranges])] if parsed.ranges else self.ranges
+        self.spectra = [Spectrum.merge([*self.spectra, parsed.spectrum])]
+        self.ranges = [Ranges.merge([*self.ranges, parsed.ranges])] if parsed.ranges else self.ranges
         self.size, self.missing = self.size + parsed.size, self.missing + parsed.missing
         self.unnamed, self.mirrored = self.unnamed + parsed.unnamed, self.mirrored + parsed.mirrored
         self.weighted = self.weighted or parsed.weighted
@@ -108,8 +110,8 @@ def _parse(url: str | None, wide: bool, earlier: list[Piece], parse: Any, *argum
         [shelve(array, url and f"{url}.{k}") for k, array in enumerate(arrays)],
         (rows.distinct, columns.distinct),
         (_pick(rows, picks), _pick(columns, picks)),
-        checks.Spectrum.of(triples),
-        checks.Ranges.of(triples) if wide else None,
+        Spectrum.of(triples),
+        Ranges.of(triples) if wide else None,
         triples.size,
         triples.missing,
         triples.unnamed,
@@ -141,20 +143,33 @@ def settle(survey: Survey, options: Options) -> Labels:
     declared = len(options.declared) > 0
     checks.check_order(survey.sources)
     guessed = [source.layout for source in survey.sources if source.layout and "column" in source.layout.guessed]
-    if guessed and not options.as_is and survey.size >= (3 if guessed[0].has_header else 8):
-        checks.check_long(rows, columns, spectrum, survey.size)
+    if guessed and not options.as_is:
+        checks.check_long(guessed[0], rows, columns, spectrum)
     if not options.as_is and not declared:
-        if len(spectrum.values) == 1:
-            raise InputError(
-                f"Every value is {spectrum.values[0]:g}, so there is nothing to learn. "
-                f"Are the right columns in use? ({survey.describe()})"
-            )
-        if survey.ranges:
-            checks.check_scales(survey.ranges[0], spectrum)
-        checks.check_missing_code(spectrum, survey.size)
-    levels = options.declared if declared else spectrum.values[: len(spectrum.values) * spectrum.complete]
+        _check_values(survey, options)
+    levels = options.declared if declared else _levels(spectrum, survey.sources)
     if levels.dtype != object and (levels % 1 == 0).all() and (abs(levels) < 2**53).all():
         levels = levels.astype(np.int64)
     transposed = len(columns) > len(rows)
     long, short = (columns, rows) if transposed else (rows, columns)
     return Labels(ids.to_array(long), ids.to_array(short), transposed, levels, declared)
+
+
+def _check_values(survey: Survey, options: Options) -> None:
+    (spectrum,) = survey.spectra
+    if len(spectrum.values) == 1:
+        raise InputError(
+            f"Every value is {spectrum.values[0]:g}, so there is nothing to learn. "
+            f"Are the right columns in use? ({survey.describe()})"
+        )
+    layouts = [source.layout for source in survey.sources if source.layout]
+    if survey.ranges and layouts:  # A matrix has no columns to drop.
+        check_scales(survey.ranges[0], spectrum, layouts[0].has_header, options)
+    check_strays(spectrum, options)
+    warn_of_rare_end(spectrum, options)
+
+
+def _levels(spectrum: Spectrum, sources: list[Source]) -> np.ndarray:
+    """The distinct values, with any that a store has kept unused; or none, if they are too many."""
+    levels = np.union1d(spectrum.values, [level for source in sources for level in source.levels])
+    return levels if spectrum.complete and len(levels) <= MAX_LEVELS else levels[:0]

@@ -71,18 +71,19 @@ def ratings(
 
     truth = Truth(factors(n_rows, 24), factors(n_columns, 25))
     activity, popularity = rng.lognormal(0, 1.2, n_rows), np.minimum(rng.lognormal(0, 1.9, n_columns), 250)
-    counts = np.zeros(n_rows)
-    for _ in range(50):  # What the busiest rows cannot hold goes to the others.
-        room = activity * (counts < n_columns)
-        counts = np.minimum(counts + room * (n_observations - counts.sum()) / max(room.sum(), 1e-9), n_columns)
-    counts = np.diff(np.round(counts.cumsum()), prepend=0).clip(0, n_columns).astype(np.int64)
+    long, short = (activity, popularity) if n_rows >= n_columns else (popularity, activity)
+    counts = np.zeros(len(long))
+    for _ in range(50):  # What the busiest of the longer side cannot hold goes to the others.
+        room = long * (counts < len(short))
+        counts = np.minimum(counts + room * (n_observations - counts.sum()) / max(room.sum(), 1e-9), len(short))
+    counts = np.diff(np.round(counts.cumsum()), prepend=0).clip(0, len(short)).astype(np.int64)
     observe = partial(
         _quantize,
         RATING_THRESHOLDS,
         "logit" if heavy_tails else "probit",
         math.sqrt(3) / math.pi if heavy_tails else 1.0,
     )
-    return _generate(truth, [(counts, popularity)], observe, np.arange(1, 6), seed, path, force)
+    return _generate(truth, [(counts, short)], observe, np.arange(1, 6), seed, path, force)
 
 
 def quantized(
@@ -92,7 +93,7 @@ def quantized(
     *,
     p: float = 0.4,
     q: float | None = None,
-    levels: int = 5,
+    levels: int | None = None,
     likelihood: Ordinal | None = None,
     alpha: float = 1.0,
     seed: int = 0,
@@ -103,12 +104,14 @@ def quantized(
 
     Rows and columns each form two equal clusters. An entry is observed with probability `p` within a
     cluster and `q` across; by default q = p, which is uniform sampling. The likelihood defaults to
-    `paper_likelihood(levels)`.
+    `paper_likelihood(levels)`, and the levels to five.
     """
     _check(n_rows, n_columns, rank, p, p if q is None else q)
-    likelihood = likelihood or paper_likelihood(levels)
+    likelihood = likelihood or paper_likelihood(5 if levels is None else levels)
     if likelihood.thresholds is None or likelihood.sigma is None:
         raise InputError("To generate data, the likelihood needs its thresholds and its sigma.")
+    if levels not in (None, len(likelihood.thresholds) + 1):
+        raise InputError(f"{len(likelihood.thresholds)} thresholds do not make {levels} levels.")
     rng = np.random.default_rng(seed)
     left, right = (rng.uniform(-0.5, 0.5, (size, rank)) for size in (n_rows, n_columns))
     truth = Truth(left * alpha / largest_entry(pad(left, float), pad(right, float)), right)
@@ -134,7 +137,7 @@ def low_rank(
     rank: int = 10,
     *,
     p: float | None = None,
-    oversampling: float = 5.0,
+    oversampling: float | None = None,
     noise: float = 0.0,
     condition: float = 1.0,
     seed: int = 0,
@@ -143,10 +146,14 @@ def low_rank(
 ) -> Generated:
     """Real entries of a product of standard normal factors, plus normal noise of deviation `noise`.
 
-    A share `p` of the entries is observed, or else `oversampling` times the matrix's degrees of
+    A share `p` of the entries is observed, or else `oversampling` (by default 5) times the matrix's degrees of
     freedom. Singular values fall geometrically by the factor `condition`.
     """
-    p = min(1, oversampling * rank * (n_rows + n_columns - rank) / max(n_rows * n_columns, 1)) if p is None else p
+    if p is None:
+        freedom = rank * (n_rows + n_columns - rank)
+        p = min(1, (5.0 if oversampling is None else oversampling) * freedom / max(n_rows * n_columns, 1))
+    elif oversampling is not None:
+        raise InputError("Give p or oversampling, not both.")
     _check(n_rows, n_columns, rank, p)
     rng = np.random.default_rng(seed)
     truth = Truth(

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+QUICK = "--solver", "variational", "--rank", "2"
 SOLVERS = {
     "variational": qmc_dask.Variational(),
     "gibbs": qmc_dask.Gibbs(draws=24),
@@ -55,6 +57,33 @@ def cli(tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture
+def read(tmp_path):
+    """Ingest a file with this content."""
+
+    def run(content, name="data.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return qmc_dask.ingest(tmp_path / name, **options)
+
+    return run
+
+
+@pytest.fixture
+def ratings():
+    """A small long table of ratings from 1 to 5."""
+    rng = np.random.default_rng(5)
+    users, items = np.divmod(np.sort(rng.choice(12 * 8, 60, replace=False)), 8)
+    return pd.DataFrame({"user": users + 1, "item": items + 201, "rating": rng.permutation(60) % 5 + 1})
+
+
+@pytest.fixture
+def small_model(cli, ratings):
+    """`m.zarr`, fitted to `ratings.csv`."""
+    ratings.to_csv("ratings.csv", index=False)
+    cli("fit", "ratings.csv", "m.zarr", *QUICK)
+    return qmc_dask.load("m.zarr")
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("QMC_DASK_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -64,8 +93,8 @@ def real_data():
 
 
 def triples(data):
-    """Observations as a dictionary, with ids as text."""
-    frame = data.to_frame()
+    """Observations, or a long frame, as a dictionary, with ids as text."""
+    frame = data if isinstance(data, pd.DataFrame) else data.to_frame()
     return {(str(row), str(column)): value for row, column, value in frame.iloc[:, :3].itertuples(index=False)}
 
 

@@ -1,5 +1,6 @@
 """The command line, from files to results."""
 
+import io
 import json
 import re
 import signal
@@ -13,11 +14,9 @@ import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pytest
-from conftest import identical, python
+from conftest import QUICK, SOLVERS, identical, python
 
 import qmc_dask
-
-QUICK = "--solver", "variational", "--rank", "2"
 
 
 @pytest.fixture
@@ -244,3 +243,99 @@ def test_complete_keeps_formulas_and_merged_cells(cli):
     sheet = openpyxl.load_workbook("out.xlsx").active
     assert (sheet["B3"].value, sheet["C2"].value) == ("=B2", None)
     assert sheet["B4"].value in (1, 2, 3)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("flags", [[], ["--weight", "trust"], ["--likelihood", "gaussian"]], ids=str)
+def test_json_is_strict_and_says_what_the_text_does(cli, ratings, solver, flags):
+    ratings.assign(trust=ratings["user"]).to_csv("a.csv", index=False)
+    reading = flags if "--weight" in flags else []
+    cli("ingest", "a.csv", "a.zarr", *reading)
+    cli("fit", "a.zarr", "m.zarr", "--solver", solver, "--rank", 1, "--max-iter", 2, *([] if reading else flags))
+    for command in (
+        ["info", "a.csv", *reading],
+        ["info", "a.zarr", "--no-graph"],
+        ["info", "m.zarr"],
+        ["evaluate", "m.zarr", "a.zarr", "--top", 2, "--include-seen"],
+    ):
+        facts = json.loads(cli(*command, "--json"), parse_constant=pytest.fail)
+        shown = [line.split()[0] for line in cli(*command).splitlines()]
+        assert shown == [name for name, value in facts.items() if value is not None]
+
+
+@pytest.mark.parametrize(
+    "command", ["predict m.zarr ratings.csv --proba", "recommend m.zarr ratings.csv", "similar m.zarr 201"]
+)
+def test_every_form_of_a_table_of_results(cli, small_model, command):
+    printed = pd.read_csv(io.StringIO(cli(*command.split())))
+    for name, load in {
+        "a.csv": pd.read_csv,
+        "a.tsv.gz": pd.read_table,
+        "a.parquet": pd.read_parquet,
+        "new/A.PARQUET.GZIP": pd.read_parquet,
+    }.items():
+        cli(*command.split(), "-o", name)
+        pd.testing.assert_frame_equal(load(name), printed, check_dtype=False)
+
+
+def test_help_and_summaries_print_to_a_narrow_encoding(cli):
+    qmc_dask.ingest(([1, 2], [1, 1], ["нет", "да"]), "a.zarr", levels="нет,да")
+    code = (
+        "from qmc_dask.cli import main\n"
+        "for words in [[name, '--help'] for name in main.commands] + [['info', 'a.zarr', '--no-graph']]:\n"
+        "    main(words, standalone_mode=False)"
+    )
+    printed = python(code, PYTHONIOENCODING="cp1252")
+    assert "--lam" in printed
+    assert "\\u0434\\u0430" in printed
+
+
+def test_a_text_id_may_first_come_in_a_late_batch(cli, small_model, ratings):
+    Path("pairs").mkdir()
+    late = [ratings, ratings[:2].assign(user="zoe"), ratings, ratings[:2].assign(item="Up"), ratings]
+    for k, part in enumerate(late):
+        part.to_csv(f"pairs/{k}.csv", index=False)
+    cli("predict", "m.zarr", "pairs", "-o", "out.parquet")
+    out, pairs = pd.read_parquet("out.parquet"), pd.concat(late).astype(str)
+    assert out[["row", "column"]].to_numpy().tolist() == pairs[["user", "item"]].to_numpy().tolist()
+    np.testing.assert_allclose(out["prediction"], small_model.predict(pairs["user"], pairs["item"]))
+
+
+def test_an_unknown_header_is_not_predicted_as_a_pair(cli, ratings):
+    named = ratings.assign(user=ratings["user"].map("u{}".format), item=ratings["item"].map("i{}".format))
+    qmc_dask.fit(named, solver="variational").save("m.zarr")
+    pairs = named[["user", "item"]].to_csv(index=False, header=False)
+    Path("a.csv").write_text("who,what\n" + pairs)
+    assert "--header or --no-header" in cli("predict", "m.zarr", "a.csv", fails=True)
+    assert [len(cli("predict", "m.zarr", "a.csv", flag).splitlines()) for flag in ("--header", "--no-header")] == [
+        61,
+        62,
+    ]
+    Path("a.csv").write_text("u99,i999\n" + pairs)
+    assert len(cli("predict", "m.zarr", "a.csv").splitlines()) == 62
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["boolean", "bool[pyarrow]", "Int8", "UInt8", "int64[pyarrow]", "float32", "Float32", "category", "string", object],
+)
+def test_complete_keeps_the_types_of_a_frame(kind):
+    rng = np.random.default_rng(0)
+    votes = pd.DataFrame(rng.random((20, 4)) < 0.5).add_prefix("q").astype("boolean").mask(rng.random((20, 4)) < 0.2)
+    is_boolean = kind in ("boolean", "bool[pyarrow]", "category", object)
+    table = (votes if is_boolean else votes.astype("Int8")).astype(kind)
+    filled = qmc_dask.complete(table, solver="variational")
+    assert filled.dtypes.tolist() == table.dtypes.tolist()
+    assert not filled.isna().any(axis=None)
+    assert {str(cell) for cell in filled.to_numpy(object).flat} == {
+        str(cell) for cell in table.stack().dropna().to_numpy(object)
+    }
+    expected = qmc_dask.complete(table, solver="variational", expected=True).astype(float).to_numpy()
+    assert ((expected % 1 != 0) == votes.isna()).all(axis=None)
+
+
+def test_complete_fills_a_respondent_without_answers_and_names_an_empty_line(cli):
+    Path("in.csv").write_text("a,b,age\n1,2,30\n,,41\n,,\n2,3,52\n3,1,28\n,,\n")
+    with pytest.warns(UserWarning, match="lines of empty cells"):
+        qmc_dask.complete("in.csv", "out.csv", drop="age", solver="variational")
+    assert re.fullmatch(r"a,b,age\n1,2,30\n\d,\d,41\n,,\n2,3,52\n3,1,28\n,,\n", Path("out.csv").read_text())

@@ -1,11 +1,15 @@
 """Using a model: the same contract for every solver and likelihood."""
 
 import itertools
+import pickle
+import re
 import shutil
 import uuid
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from conftest import SOLVERS, dense, python
 
@@ -208,3 +212,76 @@ def test_dates_and_uuids_are_ids_as_they_are_written():
         ["2020-01-01", "2020-01-02 10:30:00"],
         list(map(str, codes)),
     )
+
+
+HOLDERS = {
+    "frame": lambda ids: pd.DataFrame({"id": ids}, index=[9, 4]),
+    "series": lambda ids: pd.Series(ids, index=[9, 4]),
+    "index": pd.Index,
+    "column vector": lambda ids: np.array(ids)[:, None],
+    "objects": lambda ids: np.array(ids, object)[:, None],
+    "nested list": lambda ids: [[x] for x in ids],
+    "arrow table": lambda ids: pa.table({"id": ids}),
+    "chunks": lambda ids: pa.chunked_array([[x] for x in ids]),
+    "generator": iter,
+    "keys": lambda ids: dict.fromkeys(ids).keys(),
+    "dask series": lambda ids: dd.from_pandas(pd.Series(ids), 2),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("kind", [int, str])
+def test_ids_in_any_container(plain, holder, kind):
+    def held(*ids):
+        return HOLDERS[holder](list(map(kind, ids)))
+
+    np.testing.assert_array_equal(plain.predict(held(3, 4), held(5, 6)), plain.predict([3, 4], [5, 6]))
+    pd.testing.assert_frame_equal(
+        plain.recommend(held(3, 4), exclude=held(5, 6)), plain.recommend([3, 4], exclude=[5, 6])
+    )
+    assert plain.evaluate((held(3, 4), held(5, 6), held(1, 2))) == plain.evaluate(([3, 4], [5, 6], [1, 2]))
+
+
+@pytest.mark.parametrize("ids", [pd.DataFrame([[1, 2], [3, 4]]), np.ones((2, 2)), [[1, 2], [3, 4]], {1: 2}, [1, pd.NA]])
+def test_what_is_not_one_column_of_ids_is_refused(plain, ids):
+    with pytest.raises(InputError, match=r"one column at a time|mapping|id is empty"):
+        plain.predict(ids, 5)
+
+
+def test_one_id_of_any_type_is_paired_with_all(plain):
+    for one in (np.array(3), np.int8(3), pa.scalar(3), "3"):
+        np.testing.assert_array_equal(plain.predict(one, [5, 6]), plain.predict([3, 3], [5, 6]))
+
+
+def test_a_pickle_predicts_alike_and_carries_no_observations(model):
+    folded = model.fold_in(NEWCOMER)
+    folded.recommend(0)
+    content = pickle.dumps(folded)
+    again = pickle.loads(content)
+    assert not re.search(rb"Observations|Block|Triples|Folded", content)
+    assert (again.summary(), again.history) == (folded.summary(), folded.history)
+    np.testing.assert_array_equal(again.predict(["new", 1], [7, 7]), folded.predict(["new", 1], [7, 7]))
+    with pytest.raises(InputError, match="seen="):
+        again.recommend(0)
+
+
+def test_lists_are_not_judged_on_what_they_leave_out(plain, parts):
+    with pytest.raises(InputError, match=r"were fitted .* held-out data"):
+        plain.evaluate(parts[0], top=10)
+    assert plain.evaluate(parts[0], top=10, seen=False)["ndcg"] > 0.2
+    with pytest.warns(UserWarning, match="count as missed"):
+        plain.evaluate(pd.concat([parts[1].to_frame(), parts[0].to_frame()[:50]]), top=10)
+
+
+def test_levels_in_another_order_cannot_change_an_evaluation():
+    entries = [1, 2, 3], [1, 1, 2], ["lo", "hi", "hi"]
+    model = fit(entries, levels="lo,hi", solver="variational")
+    assert model.evaluate(entries, levels="LO,HI") == model.evaluate(entries)
+    with pytest.raises(InputError, match="has the levels lo, hi"):
+        model.evaluate(entries, levels="hi,lo")
+
+
+@pytest.mark.parametrize("shape", [(30, 100), (100, 30), (1, 600), (50, 50)])
+def test_generated_ratings_have_any_shape(shape):
+    data, truth = qmc_dask.synthetic.ratings(*shape, 500)
+    assert (data.shape, len(data)) == ((len(truth.left), len(truth.right)), 500) == (shape, 500)

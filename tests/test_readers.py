@@ -1,10 +1,6 @@
 """Files as people really have them."""
 
-import bz2
-import gzip
-import io
 import uuid
-import zipfile
 from random import Random
 
 import dask.dataframe as dd
@@ -30,15 +26,6 @@ def spell(pattern, header=""):
 
 
 PLAIN = spell("{},{},{}\n", "user,item,rating\n")
-
-
-@pytest.fixture
-def read(tmp_path):
-    def run(content, name="data.csv", **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return ingest(tmp_path / name, **options)
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -88,20 +75,6 @@ def test_every_spelling_gives_the_same_observations(read, content):
     data = read(content)
     assert triples(data) == CLEAN
     assert data.shape == (3, 3)
-
-
-def zipped(content):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        archive.writestr("ratings.csv", content)
-    return buffer.getvalue()
-
-
-@pytest.mark.parametrize(
-    ("name", "pack"),
-    [("a.csv.gz", gzip.compress), ("A.CSV.GZ", gzip.compress), ("a.bz2", bz2.compress), ("a.zip", zipped)],
-)
-def test_compressed(read, name, pack):
-    assert triples(read(pack(PLAIN.encode()), name)) == CLEAN
 
 
 def test_what_was_recognised_is_reported(read, capsys):
@@ -186,11 +159,6 @@ def test_a_given_decimal_mark_is_held_to(read):
     for value, mark in [("3.5", ","), ("3,5", ".")]:
         with pytest.raises(InputError, match=r"line 2: .*decimal mark"):
             read(f"a;x;4\nb;x;{value}\n", decimal=mark)
-
-
-def test_a_truncated_archive_is_an_error(read):
-    with pytest.raises(InputError, match="cannot be read"):
-        read(gzip.compress(PLAIN.encode() * 100)[:-20], "a.csv.gz")
 
 
 def test_missing_values_are_counted(read):
@@ -609,3 +577,105 @@ def test_a_partition_of_a_wide_table_is_no_item(tmp_path):
     with pytest.raises(InputError, match="partitioned by 'wave'"):
         ingest(tmp_path, wide=True)
     assert triples(ingest(tmp_path, wide=True, drop="wave")) == SMALL_CLEAN
+
+
+@pytest.mark.parametrize("kind", [int, float, object, str])
+def test_an_array_of_entries_is_not_taken_for_a_matrix(ratings, kind):
+    array = ratings.to_numpy().astype(kind)
+    with pytest.raises(InputError, match="row=1, column=2, value=3"):
+        ingest(array)
+    assert triples(ingest(array[:, ::-1], row=3, column=2, value=1)) == triples(ratings)
+    assert triples(ingest(ratings.to_records(index=False))) == triples(ratings)
+
+
+def test_a_narrow_matrix_of_answers_is_a_matrix():
+    answers = np.random.default_rng(0).integers(1, 6, (80, 3)).astype(float)
+    assert ingest(answers).shape == (80, 3)
+    answers[2, 1] = np.nan
+    assert ingest(answers[:6]).shape == (6, 3)
+
+
+@pytest.mark.parametrize("form", ["coo", "csr", "csc", "lil", "dok", "dia", "bsr"])
+def test_no_sparse_format_invents_entries(form):
+    matrix = scipy.sparse.coo_array(([3.0, 2.0, 1.0], ([0, 1, 3], [2, 0, 3])), shape=(4, 6))
+    data = ingest(matrix.tobsr((2, 3)) if form == "bsr" else matrix.asformat(form))
+    assert (triples(data), data.shape) == ({("0", "2"): 3, ("1", "0"): 2, ("3", "3"): 1}, (4, 6))
+
+
+def test_repeats_in_a_sparse_matrix_are_terms_of_one_entry():
+    matrix = scipy.sparse.coo_array(([1.0, 2.0, 0.0, 2.0], ([0, 0, 1, 1], [1, 1, 0, 1])))
+    with pytest.warns(UserWarning, match=r"1 of .* added up"):
+        assert (
+            triples(ingest(matrix)) == triples(ingest(matrix.tocsr())) == {("0", "1"): 3, ("1", "0"): 0, ("1", "1"): 2}
+        )
+    assert matrix.nnz == 4
+
+
+def test_a_sparse_file_with_bad_indices_is_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", format=b"csr", shape=[2, 2], data=[1.0, 2.0], indices=[0, 1], indptr=[0, 10**9, 2])
+    with pytest.raises(InputError, match="cannot be read"):
+        ingest(tmp_path / "a.npz")
+
+
+def test_an_id_beside_an_item_and_a_response_is_the_row(read, ratings):
+    content = ratings[["item", "rating", "user"]].to_csv(index=False, header=["item", "resp", "id"])
+    assert triples(read(content)) == triples(ratings)
+
+
+def test_a_guess_that_makes_most_lines_duplicates_is_refused(read, parts):
+    content = parts[1].to_frame()[["value", "column", "row"]].to_csv(index=False, header=["x", "item", "y"])
+    with pytest.raises(InputError, match="are duplicates .*row = 'x'"):
+        read(content)
+
+
+@pytest.mark.parametrize("time", ["1600000000", "1600000000123", "1600000000.25", "20200913"])
+def test_times_are_not_taken_for_values(read, time):
+    with pytest.raises(InputError, match="holds times"):
+        read(f"1,31,{time}\n2,52,{time.replace('3', '4')}\n")
+
+
+@pytest.mark.parametrize("names", [{}, {"row": "judgeId", "column": "postId"}])
+def test_a_name_in_the_header_may_be_a_level_too(read, names):
+    content = "postId\tjudgeId\tuseful\tusefulness\n7\ta\t\tUSEFUL\n8\ta\t\tUSELESS\n8\tb\t\tUSEFUL\n"
+    if names:
+        data = read(content, levels="USELESS,USEFUL", value="usefulness", **names)
+        assert triples(data) == {("a", "7"): "USEFUL", ("a", "8"): "USELESS", ("b", "8"): "USEFUL"}
+    else:
+        with pytest.raises(InputError, match="Cannot tell which columns to use among 'postId'"):
+            read(content, levels="USELESS,USEFUL")
+    assert triples(read("user,item,liked\na,x,liked\nb,x,not\n", levels="not,liked")).keys() == {("a", "x"), ("b", "x")}
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.large_string(), pa.string()])
+@pytest.mark.parametrize("as_dictionary", [False, True])
+def test_text_in_any_arrow_type(kind, as_dictionary):
+    def column(words):
+        return pa.DictionaryArray.from_arrays([0, 1], pa.array(words, kind)) if as_dictionary else pa.array(words, kind)
+
+    table = pa.table({"user": column(["a", "b"]), "item": column(["7", "x"]), "rating": column(["lo", "hi"])})
+    assert triples(ingest(pa.concat_tables([table] * 2), levels="lo,hi")) == {("a", "7"): "lo", ("b", "x"): "hi"}
+
+
+@pytest.mark.parametrize("levels", [["never", "seldom", "often", "always"], [1, 2, 3, 4]])
+def test_a_store_keeps_its_levels_when_it_is_read_again(tmp_path, levels):
+    entries = [1, 2, 3], [1, 1, 2], [levels[0], levels[2], levels[1]]
+    first = ingest(entries, tmp_path / "a.zarr", levels=levels)
+    for again in (ingest(tmp_path / "a.zarr", tmp_path / "b.zarr"), ingest([first, tmp_path / "b.zarr"])):
+        assert (again.levels.tolist(), again.labels.declared, triples(again)) == (levels, True, triples(first))
+    assert ingest(first, missing=levels[1]).levels.tolist() == [levels[0], *levels[2:]]
+
+
+def test_a_part_keeps_the_levels_of_the_whole_when_it_is_read_again(ratings):
+    part = ingest(ratings).split(0.05)[1]
+    assert not part.tally.level_counts.all()
+    assert ingest(part, as_is=True).levels.tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_tiny_frame_of_answers_does_not_pass_as_long():
+    with pytest.raises(InputError, match="--wide"):
+        ingest(pd.DataFrame({"calm": [1, 2, 2, 5], "glad": [2, 2, 3, 4], "sad": [5, 4, 4, 1]}))
+
+
+def test_a_decimal_comma_does_not_change_a_workbooks_numbers(tmp_path):
+    pd.DataFrame({"user": [1, 2], "item": [1, 1], "rating": [1.125, "2,5"]}).to_excel(tmp_path / "a.xlsx", index=False)
+    assert ingest(tmp_path / "a.xlsx", decimal=",").levels.tolist() == [1.125, 2.5]

@@ -94,3 +94,38 @@ def test_a_client_with_no_certificate_is_refused(flags, parts, cli, monkeypatch)
     parts[0].save("data.zarr")
     for given in (flags[:2], flags[:4]):
         assert "Cannot connect" in cli("fit", "data.zarr", "m.zarr", *given, fails=True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["recommend m.zarr ratings.csv -o {}/top.csv", "fit ratings.csv {}/m.zarr", "ingest ratings.csv {}/d.zarr"],
+)
+def test_a_mistyped_bucket_is_not_made(bucket, cli, small_model, command):
+    (line,) = cli(*command.format("s3://mistyped").split(), fails=True).splitlines()
+    assert line.startswith("Error: s3://mistyped/")
+    assert fsspec.filesystem("s3").ls("", refresh=True) == ["bucket"]
+
+
+def test_an_input_on_s3_is_not_replaced(bucket, cli, small_model, ratings):
+    ratings.to_csv(f"{bucket}/pairs/part-1.csv", index=False)
+    for pairs in ("pairs", "pairs/part-?.csv"):
+        out = "s3a://bucket/pairs/part-1.csv"
+        assert "also an input" in cli("predict", "m.zarr", f"{bucket}/{pairs}", "-o", out, "--force", fails=True)
+
+
+def test_missing_credentials_are_one_line_that_names_the_place(bucket, cli, small_model, monkeypatch):
+    async def find_none(session):
+        return None
+
+    monkeypatch.setattr("aiobotocore.session.AioSession.get_credentials", find_none)
+    monkeypatch.setattr("s3fs.S3FileSystem.cachable", False)
+    for command in (
+        "info {}/a.csv",
+        "info {}/a.zarr",
+        "fit ratings.csv {}/n.zarr",
+        "similar m.zarr 201 -o {}/a.csv",
+        "status {}/job",
+    ):
+        (line,) = cli(*command.format(bucket).split(), fails=True).splitlines()
+        assert line.startswith(f"Error: {bucket}/")
+        assert line.endswith("Unable to locate credentials")

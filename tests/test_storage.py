@@ -13,7 +13,7 @@ import zarr
 from conftest import triples
 
 import qmc_dask
-from qmc_dask import Observations, StorageError, locations, storage
+from qmc_dask import Observations, StorageError, storage
 
 
 @pytest.fixture
@@ -128,10 +128,6 @@ def test_split_keeps_ids_and_levels_and_loses_nothing(store, generated, tmp_path
     assert len(test) / len(generated.data) == pytest.approx(0.2, abs=0.02)
     assert (test.shape, test.levels.tolist()) == (generated.data.shape, [1, 2, 3, 4, 5])
     assert triples(generated.data.split(0.2, seed=3)[1]) == triples(test)
-
-
-def test_credentials_are_redacted():
-    assert locations.redact("at s3://key:secret@bucket/a?token=t now") == "at s3://bucket/a now"
 
 
 def test_large_files_pass_through_a_store_that_is_then_removed(tmp_path, generated, monkeypatch):

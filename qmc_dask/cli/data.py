@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ..errors import InputError
 from . import options
 from .options import Group, flag
 
@@ -39,6 +40,8 @@ def info(path: str, as_json: bool, graph: bool, **given: Any) -> None:
     from ..model import load
 
     if storage.is_stored(path) and storage.Stored.open(path).kind == "model":
+        if options.reading.take(given):
+            raise InputError("It is a model, so the options that say how to read data can have no effect.")
         return options.show(load(path).summary(), as_json)
     data = as_observations(path, progress=False, **options.reading.take(given))
     facts = data.summary()
@@ -58,8 +61,12 @@ def info(path: str, as_json: bool, graph: bool, **given: Any) -> None:
 @options.force
 def split(data: str, train: str, held_out: str, force: bool, **given: Any) -> None:
     """Split data at random into two stores."""
+    from .. import locations, readers, storage
     from ..ingestion import as_observations
 
+    locations.check_apart([train, held_out], readers.places(data))
+    for path in (train, held_out):
+        storage.check_writable(path, "store", force)
     observations = as_observations(data, progress=True, **options.reading.take(given))
     chosen = {name: given[name] for name in ("test", "seed") if given[name] is not None}
     parts = observations.split(paths=(train, held_out), force=force, **chosen)
@@ -88,7 +95,7 @@ def _generator(name: str, summary: str, *flags: click.Option) -> None:
 
         chosen = group.take(given)
         if name == "quantized":
-            paper = synthetic.paper_likelihood(chosen.pop("levels", 5))
+            paper = synthetic.paper_likelihood(chosen.get("levels", 5))
             kind = likelihoods.Logit if chosen.get("likelihood") == "logit" else likelihoods.Probit
             chosen["likelihood"] = kind(chosen.pop("thresholds", paper.thresholds), chosen.pop("sigma", paper.sigma))
         options.show(getattr(synthetic, name.replace("-", "_"))(path=out, force=force, **chosen).data.summary())
@@ -108,7 +115,7 @@ _generator(
     flag("--q", "The same between the two clusters; by default p.", float),
     flag("--levels", "How many levels.", int),
     flag("--likelihood", "The noise.", click.Choice(["probit", "logit"])),
-    flag("--thresholds", "The quantizer's thresholds.", options.numbers, "A,B,…"),
+    flag("--thresholds", "The quantizer's thresholds.", options.numbers, "A,B,..."),
     flag("--sigma", "The scale of the noise.", float),
     flag("--alpha", "The largest entry.", float),
 )

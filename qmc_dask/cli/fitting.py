@@ -35,13 +35,15 @@ def fit(
     **given: Any,
 ) -> None:
     """Fit a model to DATA, a store or raw files. If it is interrupted, run it again to resume."""
-    from .. import locations, storage
+    from .. import locations, readers, storage
     from ..fitting import fit
     from ..solvers.checkpoints import Checkpoint
 
     arguments = options.fit_arguments(given)
-    storage.check_writable(model, "model", force)
     kept = Checkpoint(checkpoint or f"{locations.locate(model)}.checkpoint", final=checkpoint is not None)
+    # A model may replace the one that it started from, which is its own earlier version.
+    locations.check_apart([model, kept.path], readers.places([*data, arguments.get("validation")]))
+    storage.check_writable(model, "model", force)
     kept.every = kept.every if checkpoint_every is None else checkpoint_every
     with options.running(given) as where:
         fitted = fit(

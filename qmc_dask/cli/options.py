@@ -38,7 +38,7 @@ def weight(text: str) -> Any:
 
 force = click.option("--force", is_flag=True, help="Replace an earlier result at the same path.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-output = click.option("-o", "--out", metavar="FILE", help="A .csv or .parquet file; by default, standard output.")
+output = click.option("-o", "--out", metavar="FILE", help="A .csv, .tsv or .parquet file; by default, standard output.")
 progress = click.option("--progress/--no-progress", default=True, help="Show progress and choices on standard error.")
 
 reading = Group(
@@ -49,14 +49,14 @@ reading = Group(
     flag("--wide", "One line per row and one column per item.", bool),
     flag("--items", "Columns of a wide table to use, as in A1:O5 or q1,q2.", metavar="COLS"),
     flag("--drop", "Columns of a wide table to leave out.", metavar="COLS"),
-    flag("--levels", "Every possible value, lowest first.", metavar="A,B,…"),
-    flag("--missing", "Values that mean no answer.", metavar="A,B,…"),
+    flag("--levels", "Every possible value, lowest first.", metavar="A,B,..."),
+    flag("--missing", "Values that mean no answer.", metavar="A,B,..."),
     flag("--separator", "What separates fields."),
     flag("--decimal", "The decimal mark: '.' or ','."),
     flag("--encoding", "The text's encoding."),
     flag("--header/--no-header", "Whether the first line names the columns.", bool),
     flag("--sheet", "The sheet of a workbook."),
-    flag("--as-is", "Accept values that look like missing codes or mixed scales.", bool),
+    flag("--as-is", "Accept values that stand apart from the scale, and mixed scales.", bool),
 )
 fitting = Group(
     flag("--rank", "Dimensions beside the biases.", int),
@@ -66,18 +66,19 @@ fitting = Group(
     flag("--tol", "The solver's tolerance.", float),
     flag("--seed", "Seed of the random numbers.", int),
     flag("--validation", "Held-out data, or a share to hold out, for early stopping.", metavar="DATA"),
-    flag("--init", "An earlier model to start from.", metavar="MODEL"),
+    flag("--init", "An earlier model to start from. DATA must include what it was fitted to.", metavar="MODEL"),
+    flag("--forget", "With --init: go on even though DATA lacks some of the earlier model's ids.", bool),
     flag("--memory-limit", "Stream a store that needs more than this, as in 4GB.", metavar="SIZE"),
 )
 likelihood = Group(
-    flag("--thresholds", "Hold the thresholds at these.", numbers, "A,B,…"),
+    flag("--thresholds", "Hold the thresholds at these.", numbers, "A,B,..."),
     flag("--sigma", "Hold the noise at this.", float),
 )
 solver = Group(
     flag("--draws", "gibbs: sweeps to average.", int),
     flag("--scales/--no-scales", "variational, gibbs: a noise scale for each row and column.", bool),
     flag("--implicit/--no-implicit", "variational, gibbs: a prior mean from who rated what.", bool),
-    flag("--lam", "rtrmc: λ. log-barrier: cv, path, or one or more numbers.", weight, "LAM"),
+    flag("--lam", "rtrmc: the penalty. log-barrier: cv, path, or one or more numbers.", weight, "LAM"),
     flag("--hessian", "rtrmc: gauss-newton or exact."),
     flag("--alpha", "projected-gradient, log-barrier: the bound on entries.", float),
     flag("--accelerate/--no-accelerate", "log-barrier: Nesterov's method.", bool),

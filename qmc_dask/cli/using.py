@@ -4,10 +4,17 @@ from typing import Any
 
 import click
 
+from ..errors import InputError
 from . import options
 
 count = click.option("-n", type=int, default=10, show_default=True, help="How many for each.")
 include_seen = click.option("--include-seen", is_flag=True, help="Leave nothing out.")
+
+
+def _left_out(data: str | None, include_seen: bool) -> Any:
+    if data and include_seen:
+        raise InputError(f"--include-seen leaves nothing out, so {data} would have no effect. Give only one of them.")
+    return False if include_seen else data
 
 
 @click.command()
@@ -33,7 +40,7 @@ def evaluate(
     from ..model import load
 
     errors = load(model).evaluate(
-        data, top=top, seen=False if include_seen else seen, relevant=relevant, **options.reading.take(given)
+        data, top=top, seen=_left_out(seen, include_seen), relevant=relevant, **options.reading.take(given)
     )
     options.show(errors, as_json)
 
@@ -50,7 +57,7 @@ def predict(model: str, pairs: str, out: str | None, proba: bool, force: bool, *
     from .. import outputs
     from ..model import load
 
-    outputs.check_file(out, force, [pairs])
+    outputs.check_file(out, force, [model, pairs])
     outputs.write_batches(load(model).predict_batches(pairs, proba, **options.reading.take(given)), out)
 
 
@@ -59,10 +66,8 @@ def predict(model: str, pairs: str, out: str | None, proba: bool, force: bool, *
 @click.argument("data", required=False)
 @count
 @click.option("--row", "rows", multiple=True, metavar="ID", help="Only this row; may be repeated.")
-@click.option(
-    "--allow", type=click.File(encoding="utf-8-sig"), help="A file of the only column ids to consider, one to a line."
-)
-@click.option("--exclude", type=click.File(encoding="utf-8-sig"), help="A file of column ids to pass over.")
+@click.option("--allow", metavar="FILE", help="A file of the only column ids to consider, one to a line.")
+@click.option("--exclude", metavar="FILE", help="A file of column ids to pass over.")
 @click.option("--fold-in", "new", metavar="DATA", help="First add the new rows and columns in this data.")
 @include_seen
 @options.output
@@ -76,18 +81,17 @@ def recommend(
     include_seen: bool,
     out: str | None,
     force: bool,
-    **files: Any,
+    **files: str | None,
 ) -> None:
     """List each row's best columns, leaving out those that it has in DATA."""
     from .. import outputs
     from ..model import load
+    from ..readers.lists import read_ids
 
-    outputs.check_file(out, force, [data, new])
-    lists = {name: [line.strip() for line in file if line.strip()] for name, file in files.items() if file}
+    outputs.check_file(out, force, [model, data, new, *(path for path in files.values() if path != "-")])
+    lists = {name: read_ids(path) for name, path in files.items() if path is not None}
     fitted = load(model).fold_in(new) if new else load(model)
-    outputs.write_batches(
-        fitted.recommend_batches(list(rows) or None, n, False if include_seen else data, **lists), out
-    )
+    outputs.write_batches(fitted.recommend_batches(list(rows) or None, n, _left_out(data, include_seen), **lists), out)
 
 
 @click.command()
@@ -102,7 +106,7 @@ def similar(model: str, ids: tuple[str, ...], n: int, axis: str, out: str | None
     from .. import outputs, recommending
     from ..model import load
 
-    outputs.check_file(out, force)
+    outputs.check_file(out, force, [model])
     outputs.write_batches([recommending.similar(load(model), list(ids), n, axis)], out)
 
 
@@ -130,7 +134,9 @@ def complete(table: str, out: str | None, expected: bool, force: bool, progress:
 @options.force
 def report(model: str, data: str | None, out: str | None, force: bool, **given: Any) -> None:
     """Write an HTML page about a model, and its errors on held-out DATA."""
+    from .. import outputs
     from ..model import load
     from ..report import write_report
 
+    outputs.check_file(out, force, [model])
     write_report(load(model), out, data, force=force, **options.reading.take(given))

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
-from .. import locations, storage
+from .. import locations, readers, storage
 from ..errors import InputError, StorageError
 from ..locations import Location
 from .folder import ACTIVE, LEASE, VERSION, Folder
@@ -21,6 +21,7 @@ def submit(
     scheduler: str | None = None,
     client: Any = None,
     force: bool = False,
+    forget: bool = False,
     checkpoint_every: float = 60.0,
     **options: Any,
 ) -> dict[str, Any]:
@@ -36,6 +37,8 @@ def submit(
         The folder for the job's settings, state, log and checkpoints. Workers must reach all three paths.
     scheduler, client
         An address or scheduler file, or a client. By default the active client.
+    forget
+        As for `fit`. Like `force`, it may change when a job is submitted again.
     checkpoint_every
         Seconds between checkpoints.
     **options
@@ -49,7 +52,11 @@ def submit(
     from . import settings
     from .driver import drive
 
+    if scheduler and client is not None:
+        raise InputError("Give scheduler= or client=, not both.")
     folder, wanted = Folder(settings.place(job, "job folder")), settings.describe(data, model, options)
+    inputs = readers.places([data, options.get("validation")])
+    locations.check_apart([model, f"{folder.url}/job.json", f"{folder.url}/attempts"], inputs)
     stores = [storage.Stored.open(url, "store").folder for url in wanted["data"] if storage.is_stored(url)]
     if _is_resumed(folder, wanted) and status(job)["state"] == "done" and locations.names_in(wanted["model"]):
         return status(job)
@@ -69,7 +76,7 @@ def submit(
         if going and runner.client.run_on_scheduler(_is_known, earlier["key"]):
             return status(job)
         key, address = f"job-{uuid.uuid4().hex}", runner.client.scheduler.address
-        terms = {"force": force, "checkpoint_every": checkpoint_every}
+        terms = {"force": force, "forget": forget, "checkpoint_every": checkpoint_every}
         folder.write("submission.json", {"key": key, "time": time.time(), "scheduler": address} | terms)
         future = runner.client.submit(drive, folder.url, key, key=key)
         distributed.fire_and_forget(future)
@@ -84,6 +91,8 @@ def status(job: Location, wait: bool = False, timeout: float | None = None) -> d
 
     With `wait`, return when it is no longer queued or running, or after `timeout` seconds.
     """
+    if timeout is not None and not wait:
+        raise InputError("--timeout limits --wait. Give that too.")
     folder, deadline = Folder.open(job), time.monotonic() + (float("inf") if timeout is None else timeout)
     while True:
         report = folder.status()
@@ -109,8 +118,7 @@ def cancel(job: Location) -> dict[str, Any]:
 def _is_resumed(folder: Folder, wanted: dict[str, Any]) -> bool:
     shown = locations.redact(folder.url)
     if "job.json" not in (names := locations.names_in(folder.url)):
-        system, path = locations.filesystem(folder.url)
-        if system.isfile(path) or not all(name.endswith(".partial") for name in names):
+        if locations.kind_of(folder.url) in ("file", "other") or not all(name.endswith(".partial") for name in names):
             raise StorageError(f"{shown} exists and is not a job folder.")
         return False
     recorded = Folder.open(folder.url).read("job.json")

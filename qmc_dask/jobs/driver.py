@@ -12,7 +12,7 @@ from typing import Any
 from .. import locations, readers, storage
 from ..display import brief
 from ..errors import QMCError
-from ..fitting import fit
+from ..fitting import fit, share_options
 from ..ingestion import ingest
 from ..locations import is_location
 from ..observations import Observations
@@ -75,9 +75,11 @@ class Attempt:
     def _work(self, runner: ClusterRunner) -> None:
         target, (reading, fitting) = self.job["model"], settings.decode(self.job["options"])
         if not self._is_published():
-            data = self._data(runner, reading)
-            if is_location(held_out := fitting.get("validation")) and not readers.is_stored(held_out):
-                fitting["validation"] = ingest(held_out, None, **reading | {"as_is": True})
+            held_out = fitting.get("validation")
+            for_data, for_validation = share_options(reading, self.job["data"], held_out)
+            data = self._data(runner, for_data)
+            if is_location(held_out) and not readers.is_stored(held_out):
+                fitting["validation"] = ingest(held_out, None, **for_validation | {"as_is": True})
             self._pulse("fitting")
             checkpoint = Checkpoint(
                 self._own("checkpoint.zarr"),
@@ -88,6 +90,7 @@ class Attempt:
             model = fit(
                 data,
                 client=runner,
+                forget=self.submission.get("forget", False),
                 checkpoint=checkpoint,
                 callback=self._iterated,
                 pulse=self._pulse,

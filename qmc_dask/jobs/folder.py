@@ -41,8 +41,6 @@ class Folder(NamedTuple):
     def read(self, name: str) -> Any:
         try:
             return locations.read_json(f"{self.url}/{name}")
-        except (FileNotFoundError, NotADirectoryError):
-            return None
         except ValueError as error:
             raise StorageError(f"{locations.redact(self.url)}/{name} is damaged.") from error
 
@@ -57,13 +55,15 @@ class Folder(NamedTuple):
     def create(self, name: str, content: Any) -> bool:
         """Write a file unless it exists, and tell whether we were first."""
         system, path = locations.filesystem(f"{self.url}/{name}")
-        if "://" not in self.url:
-            system.makedirs(path.rpartition("/")[0], exist_ok=True)
-        try:
-            with system.open(path, "xb") as file:
-                file.write(json.dumps(content, indent=1).encode())
-        except FileExistsError:
-            return False
+        with locations.accessing(self.url, "written"):
+            if not locations.is_url(self.url):
+                system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            try:
+                with system.open(path, "xb") as file:
+                    file.write(json.dumps(content, indent=1).encode())
+            except FileExistsError:
+                return False
+            locations.flush_tree(f"{self.url}/{name}".rpartition("/")[0])
         return True
 
     def claim(self) -> str:

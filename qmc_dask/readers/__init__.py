@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from .. import ids, storage
+from .. import storage
 from ..errors import InputError
-from ..ids import BadCell, Coded
-from ..locations import is_location
-from ..observations import Labels, Observations
-from . import delimited, files, matrices, netflix, parquet, tables, text, workbooks
+from ..locations import is_location, is_url, locate
+from ..observations import Observations
+from . import delimited, files, jsonlines, matrices, netflix, parquet, stores, tables, text, workbooks
 from .headers import role_of
-from .options import Options
-from .triples import PIECE, Piece, Source, Triples, code_values, without_missing
+from .options import OF_SOME_SOURCES, TABLE, Options
+from .triples import Piece, Source, Triples
 
-__all__ = ["Options", "Piece", "Source", "Triples", "is_stored", "sources", "stream"]
+__all__ = ["Options", "Piece", "Source", "Triples", "is_stored", "places", "sources", "stream"]
 
 
 def is_stored(data: Any) -> bool:
@@ -25,37 +25,85 @@ def is_stored(data: Any) -> bool:
     return isinstance(data, Observations) or (is_location(data) and storage.is_stored(data))
 
 
+def places(data: Any) -> list[str]:
+    """The files and stores that `data` is read from."""
+    found = []
+    for item in _items(data):
+        if isinstance(item, Observations):
+            found += [item.stored.url] if item.stored else []
+        elif is_location(item):
+            given = locate(item)
+            in_archive = is_url(given) and "::" in given
+            is_whole = in_archive or files.is_pipe(item) or storage.is_stored(item)
+            found += [given] if is_whole else [file.url for file in files.expand(item)]
+    return found
+
+
 def size_on_disk(data: Any) -> int:
     """About how many bytes of raw files `data` names, once they are decompressed."""
-    places = [x for x in (data if isinstance(data, list) else [data]) if is_location(x) and not storage.is_stored(x)]
-    return sum(file.unpacked_size for place in places for file in files.expand(place))
+    raw = [item for item in _items(data) if is_location(item) and not storage.is_stored(item)]
+    return sum(file.unpacked_size for place in raw for file in files.expand(place))
 
 
 def options_for(data: Any, **given: Any) -> Options:
-    """The options given, and the levels that a pandas frame's own types declare."""
+    """The options given, and the levels that a store or a pandas frame's own types declare."""
     options = Options(**given)
-    if options.levels is None and not options.pairs and hasattr(data, "isetitem"):
+    if options.levels is not None or options.pairs:
+        return options
+    if hasattr(data, "isetitem"):
         return replace(options, levels=tables.ordered_levels(data, options))
-    return options
+    return replace(options, levels=stores.declared_levels([x for x in _items(data) if is_stored(x)], options))
+
+
+def taken_by(data: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Those of the options that apply to `data`, when the others are meant for another input."""
+    wanted = options.keys() & OF_SOME_SOURCES
+    for source in _sources(data, options_for(data, **options), 1) if wanted else ():
+        if not (wanted := wanted - source.takes):
+            break
+    return {name: value for name, value in options.items() if name not in wanted}
 
 
 def sources(data: Any, options: Options, tasks: int = 1) -> Iterator[Source]:
-    """Each input in `data`, in the order in which later entries replace earlier ones."""
+    """Each input in `data`, in the order in which later entries replace earlier ones.
+
+    An option that none of them takes is refused before any is read.
+    """
+    found, unused, first = _sources(data, options, tasks), options.particular, []
+    while unused and (source := next(found, None)):
+        first.append(source)
+        unused -= source.takes
+    if unused:
+        flags = " and ".join(f"--{name}" for name in sorted(unused))
+        raise InputError(f"{flags} would have no effect on this input ({first[0].description}). Leave that out.")
+    yield from chain(first, found)
+
+
+def _items(data: Any) -> list[Any]:
+    """The inputs in a list of them, however it is nested. A tuple of arrays is one input."""
+    if isinstance(data, list) or (isinstance(data, tuple) and _lists_inputs(data)):
+        return [item for part in data for item in _items(part)]
+    return [data]
+
+
+def _lists_inputs(data: Any) -> bool:
+    return bool(data) and all(is_location(x) or isinstance(x, Observations) for x in data)
+
+
+def _sources(data: Any, options: Options, tasks: int) -> Iterator[Source]:
     library = type(data).__module__.partition(".")[0]
-    if isinstance(data, list | tuple) and data and all(is_location(x) or isinstance(x, Observations) for x in data):
+    if isinstance(data, list | tuple) and _lists_inputs(data):
         for item in data:
-            yield from sources(item, options, -(-tasks // len(data)))
-    elif is_location(data) and storage.is_stored(data):
-        yield _observations(Observations.open(data), options)
+            yield from _sources(item, options, -(-tasks // len(data)))
+    elif is_stored(data):
+        yield stores.source(data, options)
     elif is_location(data):
         found = files.expand(data)
         yield from (_file(file, options, -(-tasks // len(found))) for file in found)
-    elif isinstance(data, Observations):
-        yield _observations(data, options)
     elif isinstance(data, tuple):
         yield matrices.columns(data, options, tasks)
     elif isinstance(data, np.ndarray):
-        yield matrices.dense(data, options)
+        yield matrices.array(data, options, tasks)
     elif library in ("scipy", "sparse"):
         yield matrices.sparse(data, options, tasks)
     elif library == "dask" and hasattr(data, "columns"):
@@ -85,7 +133,7 @@ def as_text(file: files.File, options: Options) -> tuple[text.Text, Options]:
     """A text file, or a workbook's sheet as one, and the options that then apply."""
     if file.suffix in files.WORKBOOKS:
         return text.Text(workbooks.sheet_as_text(file, options), "utf-8"), replace(options, separator="\t")
-    return text.Text.of(file, options), options
+    return text.Text(file, options.encoding), options
 
 
 def _parse(then: Any, parse: Any, *arguments: Any) -> Any:
@@ -111,32 +159,12 @@ def _recognise(file: files.File, options: Options, tasks: int) -> Source:
     content, options = as_text(file, options)
     head = content.head()
     if not head.strip(b" \t\r\n,;"):
-        return Source("empty", [])
+        return Source("empty", [], takes=OF_SOME_SOURCES)
     if matrices.is_matrix_market(head):
         return matrices.matrix_market(content, head, options, tasks)
     if netflix.is_netflix(head):
         return netflix.source(content, head, options)
-    return delimited.Table.of(content, head, options).source(options, tasks)
-
-
-def _observations(data: Observations, options: Options) -> Source:
-    def piece(first: int, height: int) -> Piece:
-        labels = data.labels._replace(long_ids=data.labels.long_ids[first : first + height])
-        return Piece(_parse_block, (data.reader(first, first + height), labels, options), PIECE)
-
-    return Source("observations", (piece(chunk.first, chunk.height) for chunk in data.chunks))
-
-
-def _parse_block(read: Any, labels: Labels, options: Options) -> Triples:
-    block = read()
-    sides = (Coded(block.rows, ids.from_array(labels.long_ids)), Coded(block.columns, ids.from_array(labels.short_ids)))
-    observed = block.values
-    if len(labels.levels) and not options.pairs:
-        observed = (
-            pa.array(labels.levels).take(block.levels) if labels.levels.dtype == object else labels.levels[block.levels]
-        )
-    try:
-        values = code_values(np.zeros(block.size) if options.pairs else observed, options)
-    except BadCell as fault:
-        raise InputError(f"In the observations, {fault.reason}.") from None
-    return without_missing(Triples(*labels.orient(*sides), values, block.weights))
+    if jsonlines.is_json(head):
+        return jsonlines.source(content, head, options, tasks)
+    source = delimited.Table.of(content, head, options).source(options, tasks)
+    return source._replace(takes=TABLE | {"header", "sheet"}) if file.suffix in files.WORKBOOKS else source

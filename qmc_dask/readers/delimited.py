@@ -18,7 +18,7 @@ from ..ids import BadCell, Coded
 from . import headers, text
 from .headers import Grid
 from .layout import Layout, choose
-from .options import Options, number
+from .options import TABLE, Options, number
 from .text import Span, Text, count_lines
 from .triples import PIECE, Piece, Source, Triples, share
 
@@ -84,9 +84,9 @@ class Table(NamedTuple):
         )
         separator = SEPARATORS.get(self.format.separator, repr(self.format.separator))
         titles = self.skip - self.layout.has_header
-        facts = [self.content.encoding] * (self.content.encoding != "utf-8") + [f"separated by {separator}"]
+        facts = [self.content.encoding] * (not self.content.is_utf8) + [f"separated by {separator}"]
         facts += [f"{titles} line{'s' * (titles > 1)} skipped at the top"] * (titles > 0) + [self.layout.describe()]
-        return Source(", ".join(facts), pieces, layout=self.layout)
+        return Source(", ".join(facts), pieces, layout=self.layout, takes=TABLE | {"separator", "encoding", "header"})
 
 
 def _parse_table(span: Span, form: Format, layout: Layout, options: Options, then: Any) -> Triples:

@@ -1,29 +1,33 @@
 """From paths, folders, globs and URLs to the files that they name."""
 
+import glob
 import io
-import lzma
 import os
 import platform
 import posixpath
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
-
-from .. import locations
-from ..errors import InputError, QMCError
+from .. import compression, locations
+from ..errors import InputError
 from ..locations import Location
 
 PARQUET = (".parquet", ".pq", ".parq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
-_NOT_DATA = re.compile(r"(^|/)([._]|~\$|(readme|license|licence)(\.\w+)?$)", re.IGNORECASE)
-_DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_INNER_CODECS = re.compile(r"\.(snappy|lz4|brotli)$", re.IGNORECASE)  # Parquet's own, as in x.parquet.snappy.
+_NOT_DATA = re.compile(
+    r"""(^|/) ( \. | ~\$                      # Hidden files, and Excel's locks
+              | _[^./=]*(/|$)                 # The markers of Spark and its like: _SUCCESS, _metadata, _temporary/
+              | (readme|licen[cs]e)(\.\w+)?$
+              | [^/]*\.partial(/|$) )         # Our own drafts
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_OUR_FOLDERS = ("zarr.json", "job.json")  # What marks a store, model, checkpoint or job.
 
 
 class File(NamedTuple):
@@ -33,16 +37,19 @@ class File(NamedTuple):
     size: int
     content: bytes | None = None  # For text made in memory, as from a workbook.
     partition: tuple[tuple[str, str], ...] = ()  # Columns that its folders' names hold, as in ``item=17/``.
+    given: str = ""  # The location that led to it, with any credentials.
+
+    @property
+    def url(self) -> str:
+        return self.path if "file" in self.system.protocol else str(self.system.unstrip_protocol(self.path))
 
     @property
     def compression(self) -> str | None:
-        return infer_compression(self.path.lower()) if self.content is None else None
+        return compression.split_name(locations.redact(self.path))[1] if self.content is None else None
 
     @property
     def suffix(self) -> str:
-        """The extension that is left when that of any compression is taken off."""
-        stem, suffix = posixpath.splitext(self.path.lower())
-        return posixpath.splitext(stem)[1] if self.compression else suffix
+        return format_suffix(self.path)
 
     @property
     def unpacked_size(self) -> int:
@@ -55,21 +62,43 @@ class File(NamedTuple):
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        try:
-            with io.BytesIO(self.content) if self.content is not None else self.system.open(self.path) as raw:
-                yield (self._only_member(raw) if self.compression == "zip" else compr[self.compression](raw, mode="rb"))
-        except QMCError:
-            raise
-        except _DAMAGE as error:
-            raise InputError(f"{self.name} cannot be read: {locations.redact(str(error))}") from error
+        """Its content, unpacked."""
+        with (
+            self._accessing(),
+            self.system.open(self.path) if self.content is None else io.BytesIO(self.content) as raw,
+        ):
+            yield self._unpacked(raw) if self.compression else raw
+
+    def read_all(self) -> bytes:
+        with self.open() as stream:
+            return bytes(stream.read())
 
     def read(self, offset: int, length: int) -> bytes:
-        try:
-            return bytes(self.system.cat_file(self.path, start=offset, end=offset + length))
-        except OSError as error:
-            raise InputError(
-                f"{self.name} cannot be read on {platform.node()}. Every worker must reach it by this path."
-            ) from error
+        with self._accessing():
+            try:
+                content = bytes(self.system.cat_file(self.path, start=offset, end=offset + length))
+            except FileNotFoundError:
+                where = f"{self.name} cannot be read on {platform.node()}"
+                raise InputError(f"{where}. Every worker must reach it by this path.") from None
+        if len(content) < length:
+            raise InputError(f"{self.name} became shorter while it was being read.")
+        return content
+
+    def _accessing(self) -> Any:
+        has_credentials = locations.redact(self.given) != self.given
+        return locations.accessing(self.given if has_credentials else self.name, "read", InputError)
+
+    def _unpacked(self, raw: Any) -> Any:
+        start = raw.read(4)
+        raw.seek(0)
+        if not start:
+            raise EOFError("it is empty, which a compressed file never is")
+        if self.suffix in PARQUET and start == b"PAR1":  # As pandas names it, x.parquet.gzip is packed only inside.
+            return raw
+        stream = (
+            self._only_member(raw) if self.compression == "zip" else compression.unpacked(raw, self.compression or "")
+        )
+        return io.BytesIO(stream.read()) if self.suffix in PARQUET else stream  # Parquet is read from its end.
 
     def _only_member(self, raw: Any) -> Any:
         archive = zipfile.ZipFile(raw)
@@ -80,26 +109,76 @@ class File(NamedTuple):
         return archive.open(members[0])
 
 
+def format_suffix(name: str) -> str:
+    """The extension that is left when that of any compression is taken off."""
+    name = locations.redact(name)
+    inner = compression.split_name(_INNER_CODECS.sub("", name))[0]
+    return inner if inner in PARQUET else compression.split_name(name)[0]
+
+
+def is_pipe(location: Location) -> bool:
+    url = locations.locate(location)
+    return not locations.is_url(url) and locations.kind_of(url) == "other"
+
+
 def expand(location: Location) -> list[File]:
-    """The files at a location, by name. In a folder, hidden files and READMEs are left out."""
-    given = os.fspath(location)
-    system, path = locations.filesystem(locations.locate(given))
-    shown = locations.redact(given)
-    if system.isfile(path):
-        return [File(system, path, shown, system.size(path) or 0)]
-    is_folder = system.isdir(path)
-    found = system.find(path, detail=True) if is_folder else system.glob(path, detail=True)
-    root = path if is_folder else posixpath.dirname(re.split(r"[*?[]", path)[0])
-    base = shown if is_folder else posixpath.dirname(re.split(r"[*?[]", shown)[0])
-    inner = {name: name[len(root) :].lstrip("/") for name in sorted(found) if found[name]["type"] != "directory"}
+    """The files at a location, by name. Folders and globs leave out hidden files, READMEs, and what we wrote."""
+    given, url = os.fspath(location), locations.locate(location)
+    (system, path), kind, shown = locations.filesystem(url), locations.kind_of(url), locations.redact(given)
+    if is_pipe(url):
+        raise InputError(f"{shown} is a pipe or a device, and data is read more than once. Save it to a file first.")
+    with locations.accessing(given, "read", InputError):
+        if kind == "file":
+            return [File(system, path, shown, system.size(path) or 0, given=given)]
+        root, base = (path, shown) if kind else (_before_pattern(path), _before_pattern(shown))
+        if locations.is_url(url):
+            sizes = _remote_sizes(system, system.find(path, detail=True) if kind else system.glob(path, detail=True))
+        else:
+            root = root if kind else locations.locate(base)
+            sizes = _local_sizes([path] if kind else _local_matches(given), root)
+    ours = tuple(posixpath.dirname(name) + "/" for name in sizes if posixpath.basename(name) in _OUR_FOLDERS)
+    inner = {name: name[len(root) :].lstrip("/") for name in sorted(sizes) if not name.startswith(ours)}
     files = [
-        File(system, name, posixpath.join(base, part), found[name]["size"] or 0, partition=_partition(part))
+        File(system, name, posixpath.join(base, part), sizes[name], partition=_partition(part), given=given)
         for name, part in inner.items()
         if not _NOT_DATA.search(part)
     ]
     if not files:
-        raise InputError(f"{shown} holds no files." if is_folder else f"{shown} does not exist.")
+        raise InputError(f"{shown} holds no files of data." if kind or sizes else f"{shown} does not exist.")
     return files
+
+
+def _before_pattern(path: str) -> str:
+    return posixpath.dirname(re.split(r"[*?[]", path)[0])
+
+
+def _remote_sizes(system: Any, matches: dict[str, Any]) -> dict[str, int]:
+    """The files among these, and those in any folders among them."""
+    found = (system.find(name, detail=True) if x["type"] == "directory" else {name: x} for name, x in matches.items())
+    return {name: info["size"] or 0 for listing in found for name, info in listing.items()}
+
+
+def _local_matches(pattern: str) -> list[str]:
+    """What a shell would give. The working folder is no part of the pattern, as its name may hold a [."""
+    matches = glob.glob(os.path.expanduser(pattern.removeprefix("file://")), recursive=True)
+    return [os.path.abspath(match) for match in matches]
+
+
+def _local_sizes(paths: list[str], root: str) -> dict[str, int]:
+    """The files at these paths and below them. Links are followed, and what two of them lead to is taken once."""
+    sizes, visited, waiting = {}, set(), sorted(paths, reverse=True)
+    while waiting:
+        path = waiting.pop()
+        if _NOT_DATA.search(path[len(root) :]) or (real := os.path.realpath(path)) in visited:
+            continue
+        visited.add(real)
+        if os.path.isdir(path):
+            waiting += sorted((entry.path for entry in os.scandir(path)), reverse=True)
+        elif os.path.exists(path):
+            sizes[path] = os.path.getsize(path)
+        elif os.path.islink(path):
+            raise InputError(f"{path} is a link to nothing.")
+    return sizes
 
 
 def _partition(path: str) -> tuple[tuple[str, str], ...]:

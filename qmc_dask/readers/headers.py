@@ -5,13 +5,13 @@ import re
 import numpy as np
 
 from ..errors import InputError
-from .options import Options, number
+from .options import Options, folded, number
 
 Grid = list[list[str]]
 _NAMES = {
-    "row": "row user customer cust respondent person participant subject student voter legislator reviewer uid",
+    "row": "row user customer cust respondent person participant subject student voter legislator reviewer rater uid",
     "column": "column col item movie film product isbn asin book question bill business song track anime joke iid",
-    "value": "value rating score stars star answer response vote grade level label rate val overall bookrating",
+    "value": "value rating score stars star answer response resp vote grade level label rate val overall bookrating",
     "time": "timestamp time date datetime ts ratingdate created createdat",
 }
 _ROLES = {word: role for role, words in _NAMES.items() for word in words.split()}
@@ -32,12 +32,17 @@ def plain_role(name: str) -> str | None:
 
 def names_ids(name: str) -> bool:
     """Whether a wide table's column of this name holds its rows' ids."""
-    usual = re.search(r"^(id|name|index|unnamed: 0|#|no\.?|nr\.?)$|[ _.-]id$", name, re.IGNORECASE)
-    return bool(not name or plain_role(name) == "row" or usual or re.search(r"[a-z0-9]I[dD]$", name))
+    usual = re.fullmatch(r"name|index|unnamed: 0|#|no\.?|nr\.?", name, re.IGNORECASE)
+    return bool(not name or plain_role(name) == "row" or usual or ends_in_id(name))
+
+
+def ends_in_id(name: str) -> bool:
+    """As `ID`, `group-id` and `noteId` do, and `COVID` does not."""
+    return bool(re.search(r"(?i:(^|[ _.-])id)$|[a-z0-9]I[dD]$", name))
 
 
 def is_name(cell: str, options: Options) -> bool:
-    return not options.is_value(cell) and cell.casefold() not in options.meanings
+    return not options.is_value(cell) and folded(cell) not in options.meanings
 
 
 def is_comment(cells: list[str]) -> bool:
@@ -64,9 +69,16 @@ def find_header(grid: Grid, width: int, options: Options) -> tuple[int, list[str
     if overlong and any(map(options.is_value, grid[lines[0]])):
         raise InputError(f"The header has {len(above)} names, but the lines have {width} fields. {_MISMATCH}")
     find = _wide_header if options.wide else _long_header
-    first, is_header = (lines[0], False) if options.header is False else find(grid, lines, options)
+    if options.header is False:
+        first, is_header = lines[0], False
+    elif (named := _line_of_given_names(grid, lines, options)) is not None:
+        first, is_header = named, True
+    else:
+        first, is_header = find(grid, lines, options)
     if is_header:
         return first + 1, _widened(grid[first], grid[first + 1 :], width, options)
+    if options.wide:
+        first = _first_row(grid, first, width, options)
     # With no header to mark the start, a damaged entry must not pass for a title.
     return next((k for k in range(first) if _holds_entry(grid[k], options)), first), None
 
@@ -90,22 +102,57 @@ def _widened(header: list[str], body: Grid, width: int, options: Options) -> lis
     return unnamed + header
 
 
+def _line_of_given_names(grid: Grid, lines: list[int], options: Options) -> int | None:
+    """Naming a column implies a header: the first line that holds the most of those names."""
+    wanted = options.column_names
+    held = [len(wanted & set(map(folded, grid[k]))) for k in lines[:20]] if wanted else [0]
+    return lines[held.index(max(held))] if max(held) else None
+
+
+def _first_row(grid: Grid, first: int, width: int, options: Options) -> int:
+    """In a wide table without a header, a row with no answers looks like a line above the table."""
+
+    def is_unanswered(k: int) -> bool:
+        return len(grid[k]) == width and not any(grid[k][1:]) and not is_comment(grid[k])
+
+    start = first
+    if options.row is not None or any(is_name(cells[0], options) for cells in grid[first : first + 20] if cells):
+        while start and is_unanswered(start - 1) and grid[start - 1][0]:  # It has an id, or is a title.
+            start -= 1
+    elif all(is_unanswered(k) and not grid[k][0] for k in range(first)):  # It has a number, or is a margin.
+        start = 0
+    if start < first and options.header is None:
+        raise InputError(
+            f"Line {first} could be a row with no answers, or a title or a margin. If it is a row, give --no-header; "
+            "otherwise delete it, or add a header."
+        )
+    return start
+
+
 def _long_header(grid: Grid, lines: list[int], options: Options) -> tuple[int, bool]:
-    """A title can fill a line, so a header is sought in all the lines above the first observation."""
+    """A title can fill a line, so a header is sought in all the lines down to the first observation."""
     entry = next((k for k in lines if all(grid[k][:3]) and any(map(options.is_value, grid[k]))), len(grid))
-    above = [k for k in lines if k < entry and not any(map(options.is_value, grid[k]))]
-    if named := [k for k in above if _names_roles(grid[k], options)]:
+    worded = [k for k in lines if k <= entry and all(number(cell) is None for cell in grid[k])]
+    if named := [k for k in worded if _names_roles(grid[k], options)]:  # A name may happen to be a level too.
         return named[0], True
+    above = [k for k in lines if k < entry and not any(map(options.is_value, grid[k]))]
     first, *body = (grid[k] for k in lines)
-    if options.header or first == ["", *map(str, range(len(first) - 1))]:
+    if options.header or first == ["", *map(str, range(len(first) - 1))] or _heads_numbers(first, body, options):
         return lines[0], True
     if lines[0] not in above:
         return lines[0], False
     if options.pairs:
         return lines[0], _heads_pairs(first, body, options)
     # A line without numbers may also be an entry with no value.
-    worded = len(first) > 2 and first[2].casefold() not in options.meanings
-    return lines[0], worded and all(first[2:3] != cells[2:3] for cells in body)
+    names_value = len(first) > 2 and folded(first[2]) not in options.meanings
+    return lines[0], names_value and all(first[2:3] != cells[2:3] for cells in body)
+
+
+def _heads_numbers(first: list[str], body: Grid, options: Options) -> bool:
+    """Whether known names and other words stand above columns of numbers, whatever else the line holds."""
+    words = [k for k, cell in enumerate(first) if is_name(cell, options)]
+    above_numbers = [k for k in words if body and all(any(map(options.is_value, cells[k : k + 1])) for cells in body)]
+    return len(above_numbers) > 1 and any(plain_role(first[k]) or ends_in_id(first[k]) for k in above_numbers)
 
 
 def _numbers_the_fields(grid: Grid) -> bool:
@@ -147,7 +194,8 @@ def _without_margin(grid: Grid) -> tuple[list[str], Grid]:
 
 
 def _heads_wide(first: list[str], body: Grid, options: Options) -> bool:
-    if sum(is_name(cell, options) for cell in first[1:]) * 2 >= len(first) - 1 or (first[0] and names_ids(first[0])):
+    mostly_names = sum(is_name(cell, options) for cell in first[1:]) * 2 >= len(first) - 1
+    if mostly_names or (first[0] and names_ids(first[0])) or _heads_numbers(first, body, options):
         return True
     numbers = [number(cell) for cell in first[1:]]
     if len(set(first)) < len(first) or any(x is None or x % 1 for x in numbers):
@@ -182,7 +230,7 @@ def _holds_entry(cells: list[str], options: Options) -> bool:
 
 
 def _names_roles(cells: list[str], options: Options) -> bool:
-    given = {str(name).casefold() for name in (options.row, options.column, options.value) if isinstance(name, str)}
-    return sum(plain_role(cell) is not None for cell in cells) > 1 or any(
-        cell.casefold() in given and not cell.isdecimal() for cell in cells
+    suggestive = sum(
+        plain_role(cell) is not None or (ends_in_id(cell) and not re.search(r"\d", cell)) for cell in cells
     )
+    return suggestive > 1 or not options.column_names.isdisjoint(map(folded, cells))

@@ -1,6 +1,7 @@
 """Which columns of a table hold its ids and values."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from itertools import groupby
@@ -13,12 +14,15 @@ from .. import ids
 from ..errors import InputError
 from ..ids import Coded
 from ..kernels import assembly
-from .headers import Grid, is_name, names_ids, plain_role, role_of
-from .options import Options, number
+from .headers import Grid, ends_in_id, is_name, names_ids, plain_role, role_of
+from .options import Options, folded, number
 from .triples import Triples, code_values, concatenate, long_triples
 
 _SUMMARY = "(?i)^((grand )?totals?|sum|mean|average|all):?$"
 _SUMMARY_FAULT = "{} looks like a summary of the other lines; delete it, or give --as-is"
+_TIME = re.compile(
+    r"(1[0-9]|[5-9])[0-9]{8}([0-9]{3}){0,3}(\.[0-9]+)?|(19|20)[0-9]{2}[01][0-9][0-3][0-9]"
+)  # Unix's, or 20240131.
 _WIDE_HINT = "If it has one line per row and one column per item, give --wide."
 _POSITIONS_HINT = "Give the positions, counting from 1, with --row, --column and --value."
 
@@ -33,7 +37,7 @@ class Layout(NamedTuple):
     value: int | None = None
     weight: int | None = None
     items: tuple[int, ...] = ()
-    guessed: tuple[str, ...] = ()  # The roles in a long table that were taken by position, unasked.
+    guessed: tuple[str, ...] = ()  # The roles that went to a column for its position alone.
 
     @property
     def used(self) -> list[int]:
@@ -55,6 +59,11 @@ class Layout(NamedTuple):
             return f"wide, {header}{row}, {len(self.items)} items from {show(self.items[0])} to {show(self.items[-1])}"
         roles = [(role, getattr(self, role)) for role in ("row", "column", "value", "weight")]
         return header + ", ".join(f"{role} = {show(k)}" for role, k in roles if k is not None)
+
+    def as_flags(self) -> str:
+        """The options that name a long table's columns just as they were taken."""
+        roles = [(role, getattr(self, role)) for role in ("row", "column", "value")]
+        return " ".join(f"--{role} {shlex.quote(self.names[k] or str(k + 1))}" for role, k in roles if k is not None)
 
     def triples(self, field: Callable[[int], Any], options: Options) -> Triples:
         """Read a table whose k-th column is ``field(k)``."""
@@ -91,7 +100,8 @@ class Layout(NamedTuple):
                 parts.append(code_values((np.concatenate if isinstance(kind, str) else pa.chunked_array)(run), options))
             except ids.BadCell as fault:
                 name = self.names[self.items[done + fault.position // height]]
-                reason = f"in column {name!r}, {fault.reason}. If that column is not an item, give it to --drop"
+                advice = f"If that column is not an item, give {options.advise('drop', [name])}"
+                reason = f"in column {name!r}, {fault.reason}" + ("" if options.refused else f". {advice}")
                 raise ids.BadCell(fault.position % height, reason) from None
             done += len(run)
         return concatenate(parts)
@@ -111,7 +121,7 @@ def choose(header: list[str] | None, sample: Grid, width: int, options: Options,
 def _long(layout: Layout, sample: Grid, filled: list[int], options: Options) -> Layout:
     """Each role goes to the column that the options name, else that its name suggests, else that is next."""
     names, roles = layout.names, ["row", "column", "value"][: 3 - options.pairs]
-    found = _by_name(names, filled, roles, options)
+    found = _by_name(names, sample, filled, roles, options)
     open_roles = [role for role in roles if role not in found]
     unnamed_count = len(filled) == len(roles)  # Otherwise a column without a name only numbers the lines.
     unwanted = ("time", "value") if options.pairs else ("time",)
@@ -128,10 +138,31 @@ def _long(layout: Layout, sample: Grid, filled: list[int], options: Options) -> 
     found |= dict(zip(open_roles, spare, strict=False))
     if {"column", "value"} <= set(open_roles) and _are_questions(names[found["column"]], names[found["value"]]):
         raise InputError(f"{_listed(names)} look like items. {_WIDE_HINT} If it is long: {_POSITIONS_HINT}")
-    return layout._replace(**found, guessed=tuple(open_roles))  # type: ignore[arg-type]
+    layout = layout._replace(**found, guessed=tuple(open_roles))  # type: ignore[arg-type]
+    if "value" in open_roles:
+        _check_guessed_value(layout, found["value"], sample)
+    return layout
 
 
-def _by_name(names: list[str], filled: list[int], roles: list[str], options: Options) -> dict[str, int]:
+def _check_guessed_value(layout: Layout, column: int, sample: Grid) -> None:
+    cells = _cells(sample, column)
+    if ends_in_id(layout.names[column]):
+        doubt = f"{layout.names[column]!r} is named as an id"
+    elif any(cells) and all(_TIME.fullmatch(cell) for cell in cells if cell):
+        doubt = f"it holds times, such as {max(cells)}"
+    else:
+        return
+    raise InputError(
+        f"By position the values would be in field {column + 1}, but {doubt}. Name the columns with --row, --column "
+        f"and --value. If those are the values, give {layout.as_flags()}."
+    )
+
+
+def _cells(sample: Grid, column: int) -> list[str]:
+    return [line[column] for line in sample if len(line) > column]
+
+
+def _by_name(names: list[str], sample: Grid, filled: list[int], roles: list[str], options: Options) -> dict[str, int]:
     given = {role: getattr(options, role) for role in roles + ["weight"] * (not options.pairs)}
     found = {role: _find(wanted, names) for role, wanted in given.items() if wanted is not None}
     if len(set(found.values())) < len(found):
@@ -140,11 +171,18 @@ def _by_name(names: list[str], filled: list[int], roles: list[str], options: Opt
         candidates = [k for k in filled if role_of(names[k]) == role and k not in found.values()]
         # Beside `user_name`, `user_id` is the row; but beside `rating`, `rating_id` is not the value.
         likely = [k for k in candidates if ("id" in names[k].casefold()) != (role == "value")]
+        # Nor is a review's `vote`, which most lines lack, beside its `overall`, which none does.
+        full = [k for k in likely if all(_cells(sample, k))]
+        if len(full) == 1 and all(2 * sum(map(bool, _cells(sample, k))) < len(sample) for k in likely if k not in full):
+            likely = full
         if len(candidates) > 1 and len(likely) != 1:
             listed = _listed(names[k] for k in candidates)
             raise InputError(f"{listed} could each be the {role}. Name one with --{role}. {_WIDE_HINT}")
         if candidates:
             found[role] = (likely or candidates)[0]
+    left = [k for k in filled if k not in found.values()]
+    if found.keys() == {"column", "value"} and len(left) == 1 and ends_in_id(names[left[0]]):  # As in item, resp, id.
+        found["row"] = left[0]
     return found
 
 
@@ -168,14 +206,17 @@ def _wide(layout: Layout, sample: Grid, filled: list[int], index: int | None, op
     index = filled[0] if index is None and not names[filled[0]] else index
     row = next((k for k in _id_columns(layout, sample, filled, index, options) if k not in picked + dropped), None)
     row = row if options.row is None else _find(options.row, names)
+    is_guess = row is not None and options.row is None and not names[row]
     items = picked or sorted(({k for k, name in enumerate(names) if name} | set(filled)) - {index})
     left_out = {row, *dropped}
     items = [k for k in items if k not in left_out]
     if unnamed := [k + 1 for k in items if not names[k] and not picked]:
-        raise InputError(f"Column {unnamed[0]} has values but no name. Name it, or give --drop {unnamed[0]}.")
+        raise InputError(
+            f"Column {unnamed[0]} has values but no name. Name it, or give {options.advise('drop', [str(unnamed[0])])}."
+        )
     if not items:
         raise InputError(f"No columns are left as items among {_listed(names)}.")
-    layout = layout._replace(row=row, items=tuple(items))
+    layout = layout._replace(row=row, items=tuple(items), guessed=("row",) if is_guess else ())
     if repeated := [str(name) for name, n in Counter(ids.to_array(layout.item_ids).tolist()).items() if n > 1]:
         raise InputError(f"Two columns have the same name ({_listed(repeated)}). Rename one, or --drop it by position.")
     return layout
@@ -184,11 +225,8 @@ def _wide(layout: Layout, sample: Grid, filled: list[int], index: int | None, op
 def _id_columns(layout: Layout, sample: Grid, filled: list[int], index: int | None, options: Options) -> list[int]:
     """The columns of a wide table that seem to hold its ids, the likeliest first."""
 
-    def cells(k: int) -> list[str]:
-        return [line[k] for line in sample if len(line) > k]
-
     def distinct(k: int) -> bool:
-        return len(set(cells(k))) == len(cells(k))
+        return len(set(_cells(sample, k))) == len(_cells(sample, k))
 
     first = next((k for k in filled if k != index), 0) if layout.has_header else 0
     named = [k for k in (first, filled[-1]) if k != index and layout.names[k] and names_ids(layout.names[k])]
@@ -196,16 +234,20 @@ def _id_columns(layout: Layout, sample: Grid, filled: list[int], index: int | No
         return [first, index] if first in named and distinct(first) and not layout.names[index] else [index]
     # Such names may also be items, so their cells must bear them out.
     hinted = len(sample) >= 8 and (plain_role(layout.names[first]) == "column" or layout.names[first].endswith("ID"))
-    if first in named or (distinct(first) and (hinted or any(is_name(cell, options) for cell in cells(first)))):
+    if first in named or (
+        distinct(first) and (hinted or any(is_name(cell, options) for cell in _cells(sample, first)))
+    ):
         return [first]
     return [k for k in named if distinct(k)]
 
 
 def _find(wanted: str | int, names: list[str]) -> int:
     text = str(wanted).strip()
-    for spelled in (names, [name.casefold() for name in names]):
-        if (key := text if spelled is names else text.casefold()) in spelled and not isinstance(wanted, int):
-            return spelled.index(key)
+    for key, spellings in ((text, names), (folded(text), [folded(name) for name in names])):
+        if key in spellings and isinstance(wanted, str):
+            if spellings.count(key) > 1:
+                raise InputError(f"Two columns are called {text!r}. Give its position, counting from 1.")
+            return spellings.index(key)
     if text.isdecimal() and 1 <= int(text) <= len(names):
         return int(text) - 1
     raise InputError(f"There is no column {text!r} among {_listed(names)}.")
@@ -213,7 +255,8 @@ def _find(wanted: str | int, names: list[str]) -> int:
 
 def _select(wanted: list[str], names: list[str]) -> list[int]:
     ranges = [(item, item) if item in names or ":" not in item else item.split(":", 1) for item in wanted]
-    return list(dict.fromkeys(k for a, b in ranges for k in range(_find(a, names), _find(b, names) + 1)))
+    ends = [sorted(_find(end, names) for end in both) for both in ranges]
+    return list(dict.fromkeys(k for first, last in ends for k in range(first, last + 1)))
 
 
 def _listed(names: Any) -> str:

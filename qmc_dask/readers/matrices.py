@@ -1,7 +1,9 @@
 """Arrays: tuples of columns, dense and sparse matrices, and their files. A matrix's ids are positions."""
 
 import io
+import warnings
 import zipfile
+import zlib
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 from .. import ids
 from ..errors import MAX_DIMENSION, InputError
 from ..ids import BadCell, Coded, as_column
+from . import tables
 from .delimited import Format, Table
 from .files import File
 from .layout import Layout
@@ -29,6 +32,8 @@ from .triples import (
     without_missing,
 )
 
+MATRIX = frozenset(["wide"])  # A matrix is wide whether or not that is said.
+
 
 def columns(arrays: tuple[Any, ...], options: Options, tasks: int) -> Source:
     """``(rows, columns, values)``, perhaps with weights."""
@@ -40,18 +45,63 @@ def columns(arrays: tuple[Any, ...], options: Options, tasks: int) -> Source:
     pieces = [
         Piece(_parse_columns, ([a[k : k + step] for a in given], options, k), PIECE) for k in range(0, size, step)
     ]
-    return Source("arrays", pieces)
+    return Source("arrays", pieces, takes=frozenset(["decimal"]))
 
 
 def sparse(matrix: Any, options: Options, tasks: int) -> Source:
-    """Stored entries are observations, zeros too."""
+    """Stored entries are observations, zeros too, with the values that the matrix itself gives them."""
     shape = _checked(matrix.shape)
-    if hasattr(matrix, "tocoo"):
-        matrix = matrix.tocoo()
-    elif hasattr(matrix, "asformat"):
-        matrix = matrix.asformat("coo")
-    rows, cols = matrix.coords
-    return columns((rows, cols, matrix.data), options, tasks)._replace(description="sparse matrix", shape=shape)
+    entries = _scipy_entries(matrix) if hasattr(matrix, "todia") else matrix.asformat("coo")
+    source = columns((*entries.coords, entries.data), options, tasks)
+    return source._replace(description="sparse matrix", shape=shape, takes=MATRIX)
+
+
+def _scipy_entries(matrix: Any) -> Any:
+    """BSR and DIA pad with zeros, which are no observations. Any format may hold an entry as several terms."""
+    is_padded = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
+    if not is_padded and getattr(matrix, "has_canonical_format", False):
+        return matrix.tocoo()
+    terms = matrix.tocoo()
+    entries = terms.tocsr()
+    entries.sum_duplicates()
+    if repeats := terms.nnz - entries.nnz:
+        warnings.warn(
+            f"{repeats:,} of the sparse matrix's entries repeat a place, and are added up as SciPy does. "
+            "To keep the last of each, give (rows, columns, values).",
+            stacklevel=2,
+        )
+    if is_padded:
+        entries.eliminate_zeros()
+    return entries.tocoo()
+
+
+def array(given: np.ndarray, options: Options, tasks: int) -> Source:
+    """A long table if its columns are named, and otherwise a matrix, unless it could be either."""
+    if given.dtype.names or (given.ndim == 2 and not options.wide and options.particular & {"row", "column", "value"}):
+        import pandas as pd
+
+        return tables.frame(pd.DataFrame(given), options, tasks)
+    if not options.wide and _could_be_long(given, options):
+        named = "row=1, column=2" + ("" if options.pairs else ", value=3")
+        raise InputError(
+            f"An array of shape {given.shape} could list entries or be the matrix itself. If each line is an entry, "
+            f"give {named} (--{named.replace(', ', ' --').replace('=', ' ')}); if it is the matrix, wide=True (--wide)."
+        )
+    return dense(given, options)
+
+
+def _could_be_long(given: np.ndarray, options: Options) -> bool:
+    """Whether it is narrow and starts with two columns of ids, which are never blank and mostly differ as pairs."""
+    if given.ndim != 2 or not (2 if options.pairs else 3) <= given.shape[1] <= 4 or np.ma.is_masked(given[:, :2]):
+        return False
+    try:
+        rows, cols = (ids.code_ids(np.asarray(given[:10_000, k])) for k in (0, 1))
+    except BadCell:
+        return False
+    if given.dtype.kind == "f" and (given[:10_000, :2] % 1).any():
+        return False
+    pairs = set(zip(*(ids.to_array(side.distinct)[side.codes].tolist() for side in (rows, cols)), strict=True))
+    return 2 * len(pairs) > len(rows.codes)
 
 
 def dense(matrix: np.ndarray, options: Options) -> Source:
@@ -74,28 +124,30 @@ def dense(matrix: np.ndarray, options: Options) -> Source:
                 "missing=0 (--missing 0); if the zeros are observations, give missing=np.nan (--missing nan)."
             )
     pieces = [Piece(_parse_slab, (slab, options, k * step), PIECE) for k, slab in enumerate(slabs)]
-    return Source("dense matrix", pieces, shape)
+    return Source("dense matrix", pieces, shape, takes=MATRIX)
 
 
 def numpy_file(file: File, options: Options, tasks: int) -> Source:
     """A dense .npy; or an .npz with SciPy's or pydata's sparse arrays, or with one dense matrix."""
     try:
         if file.suffix == ".npy" and file.seekable and "file" in file.system.protocol:
-            return dense(np.load(file.path, mmap_mode="r"), options)
-        with file.open() as stream:
-            content = io.BytesIO(stream.read())
+            return array(np.load(file.path, mmap_mode="r"), options, tasks)
+        content = io.BytesIO(file.read_all())
         loaded = np.load(content)
         if isinstance(loaded, np.ndarray) or len(loaded.files) == 1:
-            return dense(loaded if isinstance(loaded, np.ndarray) else loaded[loaded.files[0]], options)
+            return array(loaded if isinstance(loaded, np.ndarray) else loaded[loaded.files[0]], options, tasks)
         if "shape" not in loaded:
             raise InputError(f"It holds the arrays {', '.join(loaded.files)}, and not one matrix.")
         _checked(tuple(loaded["shape"]))
         library = __import__("scipy.sparse" if "format" in loaded else "sparse", fromlist=["load_npz"])
         content.seek(0)
-        return sparse(library.load_npz(content), options, tasks)
+        matrix = library.load_npz(content)
+        if hasattr(matrix, "check_format"):  # SciPy's own routines trust the indices.
+            matrix.check_format(full_check=True)
+        return sparse(matrix, options, tasks)
     except InputError:
         raise
-    except (ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"It cannot be read as a NumPy file: {error}") from error
 
 
@@ -115,12 +167,13 @@ def matrix_market(text: Text, head: bytes, options: Options, tasks: int) -> Sour
     if field == "complex" or (field == "pattern" and not options.pairs):
         raise InputError(f"A {field} matrix has no real values to complete.")
     if arrangement == "array":
-        return _matrix_market_array(text, shape, options)
+        return _matrix_market_array(text, shape, options)._replace(takes=MATRIX | {"encoding"})
     layout = Layout(["row", "column", "value"], False, 0, 1, None if options.pairs else 2)
     mirror = {"general": 0, "skew-symmetric": -1}.get(symmetry, 1)
     table = Table(text, Format(" ", 2 if field == "pattern" else 3), layout, skip)
     pieces = table.source(options, tasks, partial(_from_one, shape, mirror, options)).pieces
-    return Source(f"Matrix Market, {symmetry}, positions from 0", pieces, shape, expected=int(sizes[2]))
+    description = f"Matrix Market, {symmetry}, positions from 0"
+    return Source(description, pieces, shape, expected=int(sizes[2]), takes=MATRIX | {"encoding"})
 
 
 def _matrix_market_array(text: Text, shape: tuple[int, int], options: Options) -> Source:

@@ -35,7 +35,7 @@ def source(content: Text, head: bytes, options: Options) -> Source:
             if (colon := data.rfind(b":")) >= 0:
                 film = data[data.rfind(b"\n", 0, colon) + 1 : colon] + b":\n"
 
-    return Source("Netflix Prize layout, row = user, column = film", pieces())
+    return Source("Netflix Prize layout, row = user, column = film", pieces(), takes=frozenset(["encoding"]))
 
 
 def _parse(span: Span, form: Format, options: Options) -> Triples:

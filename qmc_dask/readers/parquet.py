@@ -10,7 +10,7 @@ import numpy as np
 from . import tables
 from .files import File
 from .layout import Layout
-from .options import Options
+from .options import TABLE, Options
 from .triples import PIECE, Piece, Source, Triples
 
 
@@ -28,13 +28,13 @@ def source(file: File, options: Options) -> Source:
     with _reader(file) as reader:
         head, metadata = next(reader.iter_batches(100), None), reader.metadata
     if head is None:
-        return Source("empty", [])
+        return Source("empty", [], takes=TABLE)
     implied = tables.implied_columns(head.schema, metadata.num_rows, file.partition)
     head = tables.extended(head, implied)
     layout = tables.arrow_layout(head, implied, options)
     reading = Reading(file, implied, {k: head.field(k).name for k in layout.used}, layout, options)
     sizes = [metadata.row_group(k).num_rows for k in range(metadata.num_row_groups)]
-    return Source(f"Parquet, {layout.describe()}", _pieces(reading, sizes), layout=layout)
+    return Source(f"Parquet, {layout.describe()}", _pieces(reading, sizes), layout=layout, takes=TABLE)
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def _reader(file: File) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     with file.open() as stream:
-        yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
 
 
 def _pieces(reading: Reading, sizes: list[int]) -> Iterator[Piece]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ..errors import InputError
 from ..ids import BadCell
 from .layout import Layout, choose
-from .options import Options
+from .options import TABLE, Options
 from .triples import PIECE, Piece, Source, Triples, share
 
 Implied: TypeAlias = dict[str, str | range]  # Columns that a table does not spell out: a constant, or a count.
@@ -24,7 +24,7 @@ def frame(table: Any, options: Options, tasks: int) -> Source:
     step = max(1, share(len(table) * across, tasks) // across)
     cut = table.slice if isinstance(table, pa.Table) else lambda start, n: table.iloc[start : start + n]
     pieces = [Piece(parse, (cut(k, step), layout, options, "The table", k), PIECE) for k in range(0, len(table), step)]
-    return Source(f"table, {layout.describe()}", pieces, layout=layout)
+    return Source(f"table, {layout.describe()}", pieces, layout=layout, takes=TABLE)
 
 
 def dask_frame(lazy: Any, options: Options) -> Source:
@@ -32,7 +32,7 @@ def dask_frame(lazy: Any, options: Options) -> Source:
     head = lazy.partitions[0].map_partitions(lambda part: part.head(100)).compute()
     _, layout = _recognise_frame(head, options, lazy.known_divisions or _has_own_ids(head))
     pieces = [Piece(_parse_partition, (part, layout, options, k), PIECE) for k, part in enumerate(lazy.to_delayed())]
-    return Source(f"Dask frame, {layout.describe()}", pieces, layout=layout)
+    return Source(f"Dask frame, {layout.describe()}", pieces, layout=layout, takes=TABLE)
 
 
 def recognise(table: Any, options: Options) -> tuple[Any, Layout]:

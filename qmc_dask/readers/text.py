@@ -2,18 +2,19 @@
 
 import codecs
 import re
+import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import MAX_LINE_BYTES, InputError
 from .files import File
-from .options import Options
 
 PIECE_BYTES = 2**25
 HEAD_BYTES = 2**18
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+DEFAULT_ENCODING = "Windows-1252"  # As chardet spells it.
+MARGIN = 0.005  # Of chardet's confidence. It reaches about this for an accent or two, in any encoding.
 
 
 class Span(NamedTuple):
@@ -36,34 +37,35 @@ class Span(NamedTuple):
         return InputError(f"{self.file.name}, line {self.line + line}: {reason}. The line is {text[:200]!r}.")
 
 
-class Text(NamedTuple):
-    """A text file, whose bytes come out as UTF-8."""
+class Text:
+    """A text file, whose bytes come out as UTF-8. While it has shown only ASCII, its encoding is still open."""
 
-    file: File
-    encoding: str
-
-    @classmethod
-    def of(cls, file: File, options: Options) -> "Text":
-        with file.open() as stream:
-            head = stream.read(HEAD_BYTES)
-        encoding = options.encoding or _detect(head)
+    def __init__(self, file: File, encoding: str | None = None) -> None:
+        self.file, is_given = file, encoding is not None
         if encoding is None:
-            raise InputError(f"{file.name} is not text, nor a Parquet, Excel, .npy or .npz file by its name.")
+            with file.open() as stream:
+                encoding = self._detect(_completed(stream.read(HEAD_BYTES), stream))
         try:
-            return cls(file, codecs.lookup(encoding).name)
+            "".encode(encoding)
         except LookupError:
             raise InputError(f"There is no encoding called {encoding!r}.") from None
+        self.encoding = codecs.lookup(encoding).name
+        if is_given and self.encoding == "ascii":
+            self.encoding = "utf-8"
 
-    def spans(self, size: int, skip: int = 0) -> Iterator[tuple[Span, bytes]]:
-        """The file after `skip` lines, cut at line ends that are outside quotes."""
-        direct = self.encoding == "utf-8" and self.file.seekable
+    @property
+    def is_utf8(self) -> bool:
+        return self.encoding in ("ascii", "utf-8")
+
+    def spans(self, size: int, skip: int = 0, quoted: bool = True) -> Iterator[tuple[Span, bytes]]:
+        """The file after `skip` lines, cut at line ends. If cells may be `quoted`, at those outside quotes."""
         line, offset, rest = 0, 0, b""
-        with self.file.open() as raw:
-            stream = raw if self.encoding == "utf-8" else codecs.EncodedFile(raw, "utf-8", self.encoding)
-            more = stream.read(size)
+        with self.file.open() as stream:
+            blocks = self._blocks(stream, size)
+            more = next(blocks, b"")
             while data := rest + more:
-                more = stream.read(size)
-                end = _last_line_end(data) if more else len(data)
+                more = next(blocks, b"")
+                end = _last_line_end(data, quoted) if more else len(data)
                 data, rest = data[:end], data[end:]
                 if len(rest) > MAX_LINE_BYTES:
                     where = f"{self.file.name}, line {line + count_lines(data) + 1}"
@@ -74,6 +76,7 @@ class Text(NamedTuple):
                     length = match.end() if (match := re.search(rb"\r\n?|\n", data)) else len(data)
                     data, line, offset = data[length:], line + 1, offset + length
                 if data:
+                    direct = self.is_utf8 and self.file.seekable
                     carried = None if direct and (more or line > skip) else data  # A small file is not read twice.
                     yield Span(self.file, line, offset, len(data), carried), data
                 line, offset = line + count_lines(data), offset + len(data)
@@ -81,23 +84,62 @@ class Text(NamedTuple):
     def head(self) -> bytes:
         """The first lines, enough of them to recognise the layout."""
         head = b""
-        for _, data in self.spans(HEAD_BYTES):
+        for _, data in self.spans(HEAD_BYTES, quoted=False):
             head += data
             if count_lines(head) >= 20 or len(head) > MAX_LINE_BYTES:
                 break
         return head
 
+    def _blocks(self, stream: Any, size: int) -> Iterator[bytes]:
+        decoder = None
+        while block := stream.read(size):
+            if self.encoding == "ascii" and not block.isascii():
+                block = _completed(block, stream)
+                self.encoding = codecs.lookup(self._detect(block)).name
+                if not self.is_utf8:
+                    warnings.warn(
+                        f"{self.file.name} is read as {self.encoding}. If it is not, give --encoding.", stacklevel=1
+                    )
+            if self.is_utf8:
+                yield block
+                continue
+            decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
+            if decoded := self._decode(decoder, block):
+                yield decoded
+        if decoder:
+            yield self._decode(decoder, b"")
 
-def _detect(head: bytes) -> str | None:
-    import chardet
+    def _decode(self, decoder: codecs.IncrementalDecoder, block: bytes) -> bytes:
+        try:
+            return decoder.decode(block, final=not block).encode()
+        except UnicodeError as error:
+            raise InputError(
+                f"{self.file.name} is not {self.encoding} throughout ({error}). Give --encoding."
+            ) from None
 
-    encoding = chardet.detect(head, include_encodings=ENCODINGS, max_bytes=HEAD_BYTES)["encoding"]
-    return "utf-8" if encoding == "ascii" else encoding  # Only the head was seen.
+    def _detect(self, block: bytes) -> str:
+        """chardet's choice. It is shown the lines that tell encodings apart, which would be lost among the numbers."""
+        import chardet
+
+        if not block.isascii() and b"\0" not in block:
+            start = block.rfind(b"\n", 0, int(np.argmax(np.frombuffer(block, np.uint8) > 127))) + 1
+            block = b"".join(line for line in block[start : start + HEAD_BYTES].splitlines(True) if not line.isascii())
+        era = chardet.EncodingEra.MODERN_WEB
+        found = chardet.detect_all(block, ignore_threshold=True, encoding_era=era, prefer_superset=not block.isascii())
+        close = [guess["encoding"] for guess in found if guess["confidence"] >= found[0]["confidence"] - MARGIN]
+        if close[0] is None:
+            raise InputError(f"{self.file.name} is not text, nor a Parquet, Excel, .npy or .npz file by its name.")
+        return DEFAULT_ENCODING if DEFAULT_ENCODING in close else close[0]
 
 
-def _last_line_end(data: bytes) -> int:
+def _completed(block: bytes, stream: Any) -> bytes:
+    """A block with the end of any character or word that it cuts in two, which alone would suggest another encoding."""
+    return block + stream.read(1024)
+
+
+def _last_line_end(data: bytes, quoted: bool) -> int:
     end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
-    if b'"' in data and data.count(b'"', 0, end) % 2:
+    if quoted and b'"' in data and data.count(b'"', 0, end) % 2:
         # Either a quoted cell is still open, or some cell holds a stray quote, which is only a character.
         opening = data.rfind(b'"', 0, end)
         if data[opening - 1 : opening] in b',;\t| \n"' and end - opening < 2**16:

@@ -1,6 +1,6 @@
 """What every reader yields: pieces that parse to (row, column, value) triples."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,13 @@ from .. import ids
 from ..errors import MAX_LEVELS, InputError
 from ..ids import BadCell, Coded
 from ..kernels import assembly
-from .options import Options, number
+from .options import Options, folded, number
 
 if TYPE_CHECKING:
     from .layout import Layout
 
 PIECE = 2_000_000  # Entries that one task parses.
+MAX_LISTED = 12  # Words that a message offers as levels.
 NONE = np.empty(0, np.float32)
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
@@ -58,6 +59,8 @@ class Source(NamedTuple):
     shape: tuple[int, int] | None = None  # For a matrix, whose ids are positions.
     layout: "Layout | None" = None  # For a table.
     expected: int | None = None  # Entries that a header promises.
+    takes: frozenset[str] = frozenset()  # Which of the options `OF_SOME_SOURCES` it obeys.
+    levels: Sequence[float] = ()  # For a store, which may have some that no entry uses.
 
 
 def share(size: int, tasks: int, most: int = PIECE, least: int = 2**16) -> int:
@@ -123,6 +126,8 @@ def weights_of(triples: Triples) -> np.ndarray:
 def code_values(values: Any, options: Options) -> Coded:
     """A column of values as floats, with NaN for those that are missing."""
     column = ids.as_column(values)
+    if isinstance(column, pa.DictionaryArray) and _holds_numbers(column.type.value_type):
+        column = column.dictionary_decode()
     if isinstance(column, pa.Array) and _holds_numbers(column.type) and options.declared.dtype != object:
         column = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     if isinstance(column, np.ndarray) and options.declared.dtype == object:
@@ -135,6 +140,9 @@ def code_values(values: Any, options: Options) -> Coded:
         codes = np.array(options.missing_numbers, column.dtype if column.dtype.kind == "f" else float)
         coded.distinct[np.isin(coded.distinct, codes)] = np.nan
     coded.refuse(abs(coded.distinct) > 1e150, "the value {} is too large to be used")
+    if options.refused:
+        values, reason = options.refused
+        coded.refuse(np.isin(coded.distinct, values), reason)
     if len(levels := options.declared) and levels.dtype != object:
         nearest = levels[nearest_level(coded.distinct, levels)]
         outside = abs(coded.distinct - nearest) > 1e-6 * np.diff(levels).min() + 1e-7 * abs(nearest)
@@ -175,8 +183,10 @@ def _parse(text: Coded, options: Options) -> np.ndarray:
             "{} is not one of the levels " + ", ".join(options.declared).replace("{", "{{").replace("}", "}}"),
         )
     elif not np.isfinite(values).any():
-        words = ",".join(sorted(cell for cell in others if cell.casefold() not in options.meanings)[:8])
-        hint = f"put them in order, lowest first, in place of --levels {words}".replace("{", "{{").replace("}", "}}")
+        words = sorted(cell for cell in others if folded(cell) not in options.meanings)[:MAX_LISTED]
+        hint = f"put them in order, lowest first, in place of {options.advise('levels', words)}".replace(
+            "{", "{{"
+        ).replace("}", "}}")
         text.refuse(values == np.inf, f"the values are text, such as {{}}; {hint}")
     text.refuse(values == np.inf, "the value {} is not a number; if it means no answer, name it with --missing")
     return values + 0.0
@@ -198,8 +208,8 @@ def _with_points(text: Coded, decimal: str | None) -> Any:
 
 def _meaning(cell: str, options: Options) -> float:
     """A cell that is not a plain number. Infinity marks one that has no meaning."""
-    if cell.casefold() in options.meanings:
-        return options.meanings[cell.casefold()]
+    if folded(cell) in options.meanings:
+        return options.meanings[folded(cell)]
     value = None if options.declared.dtype == object else number(cell)
     return np.inf if value is None else value
 

@@ -14,8 +14,7 @@ def sheet_as_text(file: File, options: Options) -> File:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        with file.open() as stream:
-            book = CalamineWorkbook.from_filelike(io.BytesIO(stream.read()))
+        book = CalamineWorkbook.from_filelike(io.BytesIO(file.read_all()))
         if options.sheet not in (None, *book.sheet_names):
             raise InputError(f"It has no sheet {options.sheet!r}, only {', '.join(map(repr, book.sheet_names))}.")
         names = book.sheet_names if options.sheet is None else [options.sheet]
@@ -27,9 +26,15 @@ def sheet_as_text(file: File, options: Options) -> File:
         raise InputError(f"{file.name} has the sheets {', '.join(map(repr, filled))}. Choose one with --sheet.")
     text = io.StringIO()
     for name in filled:
-        csv.writer(text, delimiter="\t").writerows(map(_cells, sheets[name].to_python(skip_empty_area=False)))
+        rows = sheets[name].to_python(skip_empty_area=False)
+        csv.writer(text, delimiter="\t").writerows(
+            [_cell(cell, options.decimal or ".") for cell in row] for row in rows
+        )
     return file._replace(content=text.getvalue().encode())
 
 
-def _cells(row: list[Any]) -> list[Any]:
-    return [int(cell) if isinstance(cell, float) and cell % 1 == 0 and abs(cell) <= 2**53 else cell for cell in row]
+def _cell(cell: Any, decimal: str) -> Any:
+    """A number is spelled with the decimal mark that the sheet's text is said to have."""
+    if not isinstance(cell, float):
+        return cell
+    return int(cell) if cell % 1 == 0 and abs(cell) <= 2**53 else str(cell).replace(".", decimal)

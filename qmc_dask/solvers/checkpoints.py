@@ -52,7 +52,6 @@ class Checkpoint:
 
     def restore(self, solver: Solver, problem: Problem, settings: dict[str, Any]) -> tuple[Problem, Progress | None]:
         """What was saved, on the split into tasks that it was saved with."""
-        storage.check_writable(self.path, "checkpoint", force=True)
         self.due = time.monotonic() + self.every
         url = locations.locate(self.source or self.path)
         if not storage.is_published(url):

@@ -1,0 +1,101 @@
+"""JSON Lines: one object to a line, whose keys name the columns."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from ..errors import InputError
+from ..ids import BadCell
+from . import text
+from .layout import Layout, choose
+from .options import TABLE, Options
+from .text import Span, Text
+from .triples import PIECE, Piece, Source, Triples, share
+
+SAMPLE = 1000  # Records in which the keys of a long table are sought.
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+
+
+def is_json(head: bytes) -> bool:
+    return bool(re.match(rb"""\s*(\[\s*)?\{\s*["']""", head))
+
+
+def source(content: Text, head: bytes, options: Options, tasks: int) -> Source:
+    is_by_column = len(head.strip().splitlines()) == 1 and re.match(rb'\s*\{"[^"]*": ?[{[]', head)
+    if is_by_column or not re.match(rb"\s*\{[^\r\n]*\}", head):
+        raise InputError("It is one JSON document, and not JSON Lines. Save it with one object to a line.")
+    records = _all_records(content)
+    sample = list(islice(records, SAMPLE))
+    names = dict.fromkeys(key for record in sample for key in record)
+    if options.wide:  # An item that nobody has answered so far may have no key yet.
+        names |= dict.fromkeys(key for record in records for key in record)
+    grid = [["" if record.get(name) is None else str(record[name]) for name in names] for record in sample[:100]]
+    layout = choose(list(names), grid, len(names), options)
+    schema = pa.schema((layout.names[k], _usual_type(sample, layout, k)) for k in layout.used)
+    step = share(content.file.unpacked_size, tasks, text.PIECE_BYTES, 2**20)
+    pieces = (
+        Piece(_parse, (span, schema, layout, options), span.length * PIECE // step)
+        for span, _ in content.spans(step, quoted=False)
+    )
+    return Source(f"JSON Lines, {layout.describe()}", pieces, layout=layout, takes=TABLE | {"encoding"})
+
+
+def _all_records(content: Text) -> Iterator[dict[str, Any]]:
+    for span, data in content.spans(text.HEAD_BYTES, quoted=False):
+        yield from (record for _, record in _records(span, data))
+
+
+def _records(span: Span, data: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object with its line, counted from 1. This is the slow way, for heads, faults and keys of mixed type."""
+    for line, content in enumerate(data.splitlines(), 1):
+        if content.strip():
+            try:
+                record = json.loads(content)
+            except (ValueError, RecursionError) as error:
+                raise span.fault(data, line, f"this is not JSON ({getattr(error, 'msg', error)})") from None
+            if not isinstance(record, dict):
+                raise span.fault(data, line, "this is not a JSON object")
+            yield line, record
+
+
+def _usual_type(sample: list[dict[str, Any]], layout: Layout, column: int) -> Any:
+    """Arrow is told each type, since it would read an id such as 2020-01-01 as a time, and a huge one as a float."""
+    found = (type(record.get(layout.names[column])) for record in sample)
+    kind = next((kind for kind in found if kind in _ARROW_TYPES), str)
+    is_id = column in (layout.row, layout.column)
+    return _ARROW_TYPES[(int if is_id else float) if kind in (int, float) else kind]
+
+
+def _parse(span: Span, schema: Any, layout: Layout, options: Options) -> Triples:
+    import pyarrow.json as arrow
+
+    data = span.read()
+    try:
+        table = arrow.read_json(
+            pa.BufferReader(data),
+            arrow.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            arrow.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+        table.validate(full=True)
+    except pa.ArrowInvalid:  # A fault, or a key whose type changes, as a value does from 4 to "NA".
+        table = _as_text(span, data, schema.names)
+    try:
+        return layout.triples(lambda k: table[layout.names[k]], options)
+    except BadCell as fault:
+        line, _ = next(islice(_records(span, data), fault.position, None))
+        raise span.fault(data, line, fault.reason) from None
+
+
+def _as_text(span: Span, data: bytes, names: list[str]) -> Any:
+    columns: dict[str, list[str | None]] = {name: [] for name in names}
+    for line, record in _records(span, data):
+        for name, cells in columns.items():
+            cell = record.get(name)
+            if isinstance(cell, list | dict):
+                raise span.fault(data, line, f"{name!r} holds neither a number nor text")
+            cells.append(None if cell is None else str(int(cell) if isinstance(cell, bool) else cell))
+    return pa.table({name: pa.array(cells, pa.string()) for name, cells in columns.items()})
