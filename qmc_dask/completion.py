@@ -116,7 +116,7 @@ def _filled_series(cells: Any, lines: np.ndarray, values: np.ndarray) -> Any:
     kind = cells.dtype
     if isinstance(kind, pd.CategoricalDtype):
         plain = _filled_series(cells.astype(object), lines, values)
-        if not (new := [value for value in plain.unique() if value not in kind.categories]):
+        if not (new := [value for value in plain.unique() if value not in kind.categories.tolist()]):
             return plain.astype(kind)
         categories = pd.Index([*kind.categories, *new])
         is_rising = kind.categories.inferred_type != "string" and kind.categories.is_monotonic_increasing

@@ -624,7 +624,7 @@ def test_an_id_beside_an_item_and_a_response_is_the_row(read, ratings):
 
 def test_a_guess_that_makes_most_lines_duplicates_is_refused(read, parts):
     content = parts[1].to_frame()[["value", "column", "row"]].to_csv(index=False, header=["x", "item", "y"])
-    with pytest.raises(InputError, match="are duplicates .*row = 'x'"):
+    with pytest.raises(InputError, match=r"are duplicates .*row = 'x'"):
         read(content)
 
 
