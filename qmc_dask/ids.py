@@ -202,10 +202,10 @@ def canonical(text: Any) -> Ids:
 
 def composed(text: Any) -> Any:
     """Strings in Unicode's form NFC. Arrow's own function for that gives NFD before its version 26."""
-    accented = pc.invert(pc.string_is_ascii(text))
-    if not pc.any(accented).as_py():
+    end_to_end = str(text.buffers()[2] or b"", errors="ignore")  # One call on all of them is far quicker than many.
+    if unicodedata.is_normalized("NFC", end_to_end):
         return text
-    return pc.replace_with_mask(text, accented, pa.array(map(_nfc, text.filter(accented).to_pylist()), text.type))
+    return pa.array(map(_nfc, text.to_pylist()), text.type)
 
 
 def _nfc(text: str) -> str:

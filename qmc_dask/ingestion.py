@@ -82,8 +82,8 @@ def ingest(
         except Strays as strays:
             raise _first_of(strays, source, reading, runner) from None
         data = _assemble(survey, labels, runner, draft, progress)
-        if spill:
-            locations.remove(spill)
+        if survey.spill:
+            locations.remove(survey.spill)
         checks.check_duplicates(survey.sources, survey.size, survey.size - len(data))
         notes = {
             "duplicates": survey.size - data.n_observations,
@@ -131,7 +131,7 @@ def _first_of(strays: Strays, source: Any, reading: readers.Options, runner: Run
 def _assemble(
     survey: Survey, labels: Labels, runner: Runner, draft: storage.Draft | None, progress: bool | None
 ) -> Observations:
-    spill = f"{draft.folder}/spill" if draft else None
+    spill = survey.spill
     tables, side = [table[0] for table in survey.tables], int(labels.transposed)
     wanted = -(-survey.size // (STORED_CHUNK if draft else MEMORY_CHUNK))
     n_chunks = wanted if wanted < 2 else -(-wanted // runner.slots()) * runner.slots()

@@ -5,8 +5,9 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -38,7 +39,7 @@ def locate(path: Location) -> str:
 
 def redact(text: str) -> str:
     """Text without the credentials that its URLs may carry."""
-    return _QUERY.sub(r"\1\2", _USER.sub("", text))
+    return _QUERY.sub(r"\1\2", _USER.sub("", text)) if is_url(text) else text
 
 
 @contextmanager
@@ -118,8 +119,8 @@ def read_json(url: str) -> Any:
     return None if content is None else json.loads(content)
 
 
-def write_json(url: str, content: Any) -> None:
-    write_bytes(url, json.dumps(content, indent=1, allow_nan=False).encode(), durable=True)
+def write_json(url: str, content: Any, *, durable: bool = True) -> None:
+    write_bytes(url, json.dumps(content, indent=1, allow_nan=False).encode(), durable=durable)
 
 
 @contextmanager
@@ -161,9 +162,10 @@ def check_apart(outputs: Iterable[Location | None], inputs: Iterable[Location] =
 
     The inputs are files and stores, and not folders of files, in which an output may well lie.
     """
-    taken = [(place, _ancestry(place), "an input") for place in inputs]
+    in_folder = cache(_local_ancestry)  # There may be thousands of files in one.
+    taken = [(place, _ancestry(place, in_folder), "an input") for place in inputs]
     for output in filter(None, outputs):
-        own = _ancestry(output)
+        own = _ancestry(output, in_folder)
         for place, theirs, role in taken:
             if own[0] in theirs or theirs[0] in own:
                 shown, other = (redact(os.fspath(x)) for x in (output, place))
@@ -174,7 +176,7 @@ def check_apart(outputs: Iterable[Location | None], inputs: Iterable[Location] =
         taken.append((output, own, "another output"))
 
 
-def _ancestry(place: Location) -> list[Any]:
+def _ancestry(place: Location, in_folder: Callable[[str], list[Any]]) -> list[Any]:
     """What identifies a place and each folder above it, whatever links or spelling lead to it."""
     url = locate(place)
     url = locate(url.rpartition("::")[2]) if _CHAIN.match(url) else url
@@ -182,13 +184,18 @@ def _ancestry(place: Location) -> list[Any]:
         system, path = filesystem(url)
         parts = posixpath.normpath(path).split("/")
         return [(system.protocol, *parts[:depth]) for depth in range(len(parts), 0, -1)]
-    real = Path(os.path.realpath(url))
-    return [_identity(path) for path in (real, *real.parents)]
+    real = os.path.realpath(url) if os.path.islink(url) else url
+    return [_identity(real), *in_folder(os.path.dirname(real))]
 
 
-def _identity(path: Path) -> Any:
+def _local_ancestry(folder: str) -> list[Any]:
+    real = Path(os.path.realpath(folder))
+    return [_identity(str(path)) for path in (real, *real.parents)]
+
+
+def _identity(path: str) -> Any:
     try:
-        found = path.stat()
+        found = os.stat(path)
     except OSError:
-        return path
-    return found.st_dev, found.st_ino
+        return os.path.realpath(path)
+    return (found.st_dev, found.st_ino) if found.st_ino else os.path.realpath(path)  # Not all file systems have inodes.

@@ -286,8 +286,9 @@ def publish(data: Observations, draft: Draft | None, notes: dict[str, Any]) -> O
     labels, tally = data.labels, data.tally
     if draft is None:
         return Observations(labels, tally, data.chunks, notes)
-    for name in ("long_ids", "short_ids", "long_counts", "short_counts"):
-        draft.write(name, getattr(labels if name.endswith("ids") else tally, name))
+    names = "long_ids", "short_ids", "long_counts", "short_counts"
+    jobs = ((draft.folder, name, getattr(labels if name.endswith("ids") else tally, name)) for name in names)
+    draft.entries |= dict(zip(names, Runner().each(storage.write_array, jobs), strict=True))  # Each waits for the disk.
     for chunk in data.chunks:
         assert isinstance(chunk, StoredChunk)
         draft.entries |= {f"{chunk.name}.{part}": entry for part, entry in chunk.entries.items()}

@@ -66,6 +66,7 @@ def write_array(folder: str, name: str, array: np.ndarray) -> Entry:
         )
         for start in range(0, len(array), 2 * height):  # Zarr would hold several copies of ten chunks at once.
             stored[start : start + 2 * height] = array[start : start + 2 * height]
+        locations.flush_tree(f"{folder}/{name}")
     return entry
 
 
@@ -197,7 +198,7 @@ class Draft:
         _sweep(self.url)
         owner = {"host": platform.node(), "pid": os.getpid(), "time": time.time()}
         try:
-            write_json(f"{self.folder}/zarr.json", _group(owner))
+            write_json(f"{self.folder}/zarr.json", _group(owner), durable=False)
         except StorageError as error:
             self.__exit__()
             raise StorageError(str(error).replace(f"{redact(self.folder)}/zarr.json", redact(self.url))) from error
@@ -222,7 +223,9 @@ class Draft:
         manifest |= json.loads(json.dumps({"meta": meta, "arrays": arrays}))
         replaced = _current(self.root)
         with accessing(self.url, "written"):
-            locations.flush_tree(self.folder)  # A power cut must not find a manifest that points to less than all.
+            if not is_url(self.url):  # Its arrays were flushed as they were written, and their names must follow.
+                locations.flush(f"{self.folder}/zarr.json")
+                locations.flush(self.folder)
             self.published = True  # From here an interrupt must not remove what the manifest may point to.
             write_json(f"{self.root}/zarr.json", _group({"qmc_dask": manifest | {"sha256": _digest(manifest)}}))
             if replaced:

@@ -40,6 +40,7 @@ class Parsed(NamedTuple):
 class Survey:
     """What the driver knows after the first round. Only the id tables grow with the input."""
 
+    spill: str | None  # The folder in which arrays wait between rounds, if not in memory.
     sources: list[Source] = field(default_factory=list)
     pieces: list[tuple[list[Any], int]] = field(default_factory=list)  # Arrays, and the shift of row ids.
     tables: tuple[list[Ids], list[Ids]] = field(default_factory=lambda: ([], []))
@@ -73,7 +74,7 @@ class Survey:
 
 
 def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: str | None, progress: bool | None) -> Survey:
-    survey = Survey()
+    survey = Survey(spill)
 
     def jobs() -> Iterator[tuple[Any, ...]]:
         """Small pieces share a task, so that thousands of small files cost no more than one large file."""
@@ -88,7 +89,8 @@ def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: str | Non
                     yield (spill and f"{spill}/parsed{number}", wide, batch[:-1], piece.parse, *piece.arguments)
                     batch, number, size = [], number + 1, 0
         if batch:
-            yield spill and f"{spill}/parsed{number}", wide, batch[:-1], piece.parse, *piece.arguments
+            survey.spill = spill if number else None  # All of it is less than one task holds anyway.
+            yield survey.spill and f"{spill}/parsed{number}", wide, batch[:-1], piece.parse, *piece.arguments
 
     with progress_bar("Reading", " entries", progress, unit_scale=True) as bar:
         for parsed in runner.each(_parse, jobs()):

@@ -53,7 +53,7 @@ class Format(NamedTuple):
         """Each record's last line, counted from 1, and its cells. This is the slow way, for heads and faults."""
         lines = io.StringIO(self.normalise(data).decode(errors="replace"), newline="")
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.delimiter != " ")
-        return ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+        return ((reader.line_num, list(map(str.strip, cells))) for cells in reader)
 
 
 class Table(NamedTuple):

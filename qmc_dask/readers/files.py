@@ -6,6 +6,7 @@ import os
 import platform
 import posixpath
 import re
+import stat
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ _NOT_DATA = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+_IS_PIPE = "is a pipe or a device, and data is read more than once. Save it to a file first."
 _OUR_FOLDERS = ("zarr.json", "job.json")  # What marks a store, model, checkpoint or job.
 
 
@@ -126,7 +128,7 @@ def expand(location: Location) -> list[File]:
     given, url = os.fspath(location), locations.locate(location)
     (system, path), kind, shown = locations.filesystem(url), locations.kind_of(url), locations.redact(given)
     if is_pipe(url):
-        raise InputError(f"{shown} is a pipe or a device, and data is read more than once. Save it to a file first.")
+        raise InputError(f"{shown} {_IS_PIPE}")
     with locations.accessing(given, "read", InputError):
         if kind == "file":
             return [File(system, path, shown, system.size(path) or 0, given=given)]
@@ -169,15 +171,20 @@ def _local_sizes(paths: list[str], root: str) -> dict[str, int]:
     sizes, visited, waiting = {}, set(), sorted(paths, reverse=True)
     while waiting:
         path = waiting.pop()
-        if _NOT_DATA.search(path[len(root) :]) or (real := os.path.realpath(path)) in visited:
+        if _NOT_DATA.search(path[len(root) :]):
             continue
-        visited.add(real)
-        if os.path.isdir(path):
-            waiting += sorted((entry.path for entry in os.scandir(path)), reverse=True)
-        elif os.path.exists(path):
-            sizes[path] = os.path.getsize(path)
-        elif os.path.islink(path):
+        if not os.path.exists(path):
             raise InputError(f"{path} is a link to nothing.")
+        found = os.stat(path)
+        if found.st_ino and (found.st_dev, found.st_ino) in visited:  # Some file systems give no inodes.
+            continue
+        visited.add((found.st_dev, found.st_ino))
+        if stat.S_ISDIR(found.st_mode):
+            waiting += sorted((os.path.join(path, name) for name in os.listdir(path)), reverse=True)
+        elif stat.S_ISREG(found.st_mode):
+            sizes[path] = found.st_size
+        else:
+            raise InputError(f"{path} {_IS_PIPE}")
     return sizes
 
 

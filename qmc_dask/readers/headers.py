@@ -1,6 +1,7 @@
 """Which line of a table is its header, and what the names in it suggest."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 
@@ -19,6 +20,7 @@ _MISMATCH = "Give it one name for each field, and put quotes around any value wi
 _UNCLEAR = "The first line could be a header or data. Say which with --header or --no-header."
 
 
+@lru_cache(4096)  # Each of thousands of files has the same header.
 def role_of(name: str) -> str | None:
     """The role that a header suggests: `userId`, `User-ID` and `user_id:token` all suggest the row."""
     word = re.sub(r"[^a-z]", "", name.partition(":")[0].casefold())
@@ -58,7 +60,7 @@ def has_known_header(grid: Grid, width: int, options: Options) -> bool:
 
 def find_header(grid: Grid, width: int, options: Options) -> tuple[int, list[str] | None]:
     """How many of these lines come before the data, and the header among them if there is one."""
-    grid = [_trimmed(cells, width, options) for cells in grid]
+    grid = [_trimmed(cells, width, options) if len(cells) > width else cells for cells in grid]
     lines = [k for k, cells in enumerate(grid[:100]) if not _is_title(cells, width, options)]
     if not lines:
         return len(grid), None
@@ -84,8 +86,8 @@ def find_header(grid: Grid, width: int, options: Options) -> tuple[int, list[str
 
 
 def _trimmed(cells: list[str], width: int, options: Options) -> list[str]:
-    """A line without a # before its names, or separators after its last field."""
-    if len(cells) > width and cells[0] == "#" and _names_roles(cells[1:], options):
+    """An overlong line without a # before its names, or separators after its last field."""
+    if cells[0] == "#" and _names_roles(cells[1:], options):
         cells = cells[1:]
     return cells if any(cells[width:]) else cells[:width]
 
@@ -189,7 +191,8 @@ def _wide_header(grid: Grid, lines: list[int], options: Options) -> tuple[int, b
 def _without_margin(grid: Grid) -> tuple[list[str], Grid]:
     """The first line and the others, without empty columns to their left or right."""
     filled = [k for cells in grid for k, cell in enumerate(cells) if cell]
-    first, *body = (cells[min(filled) : max(filled) + 1] for cells in grid)
+    inner = slice(min(filled), max(filled) + 1)
+    first, *body = (cells[inner] for cells in grid)
     return first, body
 
 
@@ -230,7 +233,6 @@ def _holds_entry(cells: list[str], options: Options) -> bool:
 
 
 def _names_roles(cells: list[str], options: Options) -> bool:
-    suggestive = sum(
-        plain_role(cell) is not None or (ends_in_id(cell) and not re.search(r"\d", cell)) for cell in cells
-    )
-    return suggestive > 1 or not options.column_names.isdisjoint(map(folded, cells))
+    words = [cell for cell in cells if not cell.isdecimal()]
+    suggestive = [word for word in words if plain_role(word) or (ends_in_id(word) and not re.search(r"\d", word))]
+    return len(suggestive) > 1 or not options.column_names.isdisjoint(map(folded, words))

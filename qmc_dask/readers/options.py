@@ -137,7 +137,7 @@ class Options:
             set() if self.wide else {"wide"}
         )
 
-    @property
+    @cached_property
     def column_names(self) -> set[str]:
         """The columns that are given by name, folded. A table must have a header to have them."""
         listed = [end for item in self.selection("items") + self.selection("drop") for end in (item, *item.split(":"))]
