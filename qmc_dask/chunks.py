@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import locations, storage
+from . import storage
+from .credentials import redact
 from .errors import StorageError
 from .kernels import assembly
 from .kernels.block import Block, join
@@ -41,7 +42,7 @@ class StoredChunk(NamedTuple):
             block = Block.of(self.first, starts, columns, arrays["observed"], arrays.get("weights", np.empty(0)))
             if largest < self.width and block.levels.max(initial=0) < max(self.n_levels, 1):
                 return block
-        raise StorageError(f"{locations.redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
+        raise StorageError(f"{redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
 
 
 class DerivedChunk(NamedTuple):

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .credentials import redact
 from .errors import FitError, InputError
-from .locations import accessing, redact
+from .locations import accessing
 
 CONNECT_SECONDS = 10
 

@@ -13,10 +13,12 @@ from .fitting import fit
 from .ingestion import ingest
 from .locations import Location, is_location
 from .metrics import Forecast
-from .readers import Options, files, tables
+from .readers import Options, files, listing, tables
 from .readers.layout import Layout
-from .readers.options import spelled
+from .readers.options import folded, spelled
 from .rewriting import Original
+
+_TRUTHS = {0: False, 1: True, "false": False, "true": True}
 
 
 class Filler(NamedTuple):
@@ -80,7 +82,7 @@ def complete(
                 "complete takes a file and where to write it, or else a pandas or Arrow table, which it returns."
             )
         return _fill_arrow(table, filler) if isinstance(table, pa.Table) else _fill_frame(table, filler)
-    file, *others = files.expand(table)
+    file, *others = listing.expand(table)
     kind = _kind(file.path)
     if kind == "text" and "header" not in next(readers.sources(table, Options(**reading))).takes:
         raise InputError(
@@ -113,34 +115,48 @@ def _filled_series(cells: Any, lines: np.ndarray, values: np.ndarray) -> Any:
     """A pandas column with values at these lines: in its own type if that holds them, and otherwise in floats."""
     import pandas as pd
 
-    kind = cells.dtype
-    if isinstance(kind, pd.CategoricalDtype):
-        plain = _filled_series(cells.astype(object), lines, values)
-        if not (new := [value for value in plain.unique() if value not in kind.categories.tolist()]):
-            return plain.astype(kind)
-        categories = pd.Index([*kind.categories, *new])
-        is_rising = kind.categories.inferred_type != "string" and kind.categories.is_monotonic_increasing
-        return plain.astype(pd.CategoricalDtype(categories.sort_values() if is_rising else categories, kind.ordered))
-    if isinstance(kind, pd.ArrowDtype):
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        return _as_categories(_filled_series(cells.astype(object), lines, values), cells.dtype)
+    if isinstance(cells.dtype, pd.ArrowDtype):
         own = _filled(pa.table({"cells": cells})["cells"].combine_chunks(), lines, pa.array(values))
         return pd.Series(pd.arrays.ArrowExtensionArray(own), cells.index)
-    held, are_words = pd.api.types.infer_dtype(cells, skipna=True), values.dtype == object
-    if held == "string":
-        values = values if are_words else np.array([spelled(value) for value in values], object)
-    elif are_words:  # The column was empty, or holds what the words spell, as True does.
+    if (fitting := _like(cells, values)) is not None:
+        cells, values = cells.copy(), fitting
+    elif values.dtype == object:
         cells = cells.astype(object)
-        values = values == "True" if held == "boolean" and set(values) <= {"True", "False"} else values
-    elif held == "boolean" and np.isin(values, (0, 1)).all():
-        values = values.astype(bool)
-    elif kind.kind == "f":
-        values = values.astype(getattr(kind, "numpy_dtype", kind))
-    elif held == "boolean" or (kind.kind in "iu" and (values.astype(kind.type) != values).any()):
-        cells = cells.astype("Float64").astype(float if isinstance(kind, np.dtype) else "Float64")
-    elif kind.kind in "iu":
-        values = values.astype(kind.type)
-    cells = cells.copy()
+    else:  # As when integers meet expected values.
+        cells = cells.astype("Float64").astype(float if isinstance(cells.dtype, np.dtype) else "Float64")
     cells.iloc[lines] = values
     return cells
+
+
+def _like(cells: Any, values: np.ndarray) -> np.ndarray | None:
+    """The values in the type of a pandas column's cells, or None if it cannot hold them."""
+    import pandas as pd
+
+    held, kind = pd.api.types.infer_dtype(cells, skipna=True), cells.dtype
+    if held == "string":
+        return np.array([value if isinstance(value, str) else spelled(value) for value in values], object)
+    if held == "boolean":
+        truths = [_TRUTHS.get(folded(value) if isinstance(value, str) else value) for value in values]
+        return None if None in truths else np.array(truths)
+    if kind == np.dtype(object):
+        return values
+    if values.dtype == object:
+        return None
+    cast = values.astype(kind.type)
+    return cast if kind.kind == "f" or (cast == values).all() else None
+
+
+def _as_categories(cells: Any, kind: Any) -> Any:
+    """With the categories of `kind`, and any new ones. Numbers that were in order stay so."""
+    import pandas as pd
+
+    old = kind.categories.tolist()
+    if not (new := [value for value in cells.unique() if value not in old]):
+        return cells.astype(kind)
+    is_rising = kind.categories.inferred_type != "string" and kind.categories.is_monotonic_increasing
+    return cells.astype(pd.CategoricalDtype(sorted(old + new) if is_rising and old else old + new, kind.ordered))
 
 
 def _fill_arrow(table: Any, filler: Filler) -> Any:

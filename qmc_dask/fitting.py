@@ -87,6 +87,8 @@ def fit(
     """
     _check_numbers(rank, max_iter, tol, seed)
     choice.named(solver)
+    if forget and init is None:
+        raise InputError("--forget concerns the model given as --init. Give that too.")
     runner, limit, earlier = choose_runner(threads, client), _bytes(memory_limit), _earlier(init)
     if checkpoint is not None:
         checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
@@ -180,9 +182,13 @@ def share_options(options: dict[str, Any], data: Any, validation: Any) -> tuple[
     """The reading options for the data, and for held-out data. Any that neither takes go to the data, to be refused."""
     if validation is None or isinstance(validation, numbers.Real) or readers.is_stored(validation):
         return options, {}
-    for_validation = readers.taken_by(validation, options)
-    taken = readers.taken_by(data, options)
-    return {name: x for name, x in options.items() if name in taken or name not in for_validation}, for_validation
+    idle_for_validation = readers.idle_options(validation, options)
+    only_for_validation = readers.idle_options(data, options) - idle_for_validation
+    return _without(options, only_for_validation), _without(options, idle_for_validation)
+
+
+def _without(options: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
 
 
 def _held_out(validation: Any, problem: Problem, options: dict[str, Any]) -> Observations | None:

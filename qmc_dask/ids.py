@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from dask.base import is_dask_collection
 
 from .errors import InputError
 from .kernels import assembly
@@ -46,7 +47,7 @@ class Coded(NamedTuple):
             position = int(entries.argmax())
             value = self.distinct[self.codes[position]]
             shown = repr(value.as_py()) if isinstance(value, pa.Scalar) else repr(value.item()).removesuffix(".0")
-            raise BadCell(position, reason.format(shown))
+            raise BadCell(position, reason.replace("{}", shown, 1))
 
     def trimmed(self) -> "Coded":
         """Without the unused values."""
@@ -107,7 +108,7 @@ def _flat(values: Any) -> Any:
         values = values if isinstance(values, list) else list(values)
         is_nested = len(values) > 0 and isinstance(values[0], list | np.ndarray)
         return _flat(np.array(values, dtype=object)) if is_nested else values
-    if hasattr(values, "compute"):  # Dask's.
+    if is_dask_collection(values):
         return _flat(values.compute())
     if math.prod(values.shape[1:]) != 1 and not (isinstance(values, np.ndarray) and len(values) == 1):
         raise InputError(f"Ids and values are given one column at a time, but this has the shape {values.shape}.")

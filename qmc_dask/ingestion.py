@@ -11,7 +11,7 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -82,8 +82,8 @@ def ingest(
         except Strays as strays:
             raise _first_of(strays, source, reading, runner) from None
         data = _assemble(survey, labels, runner, draft, progress)
-        if survey.spill:
-            locations.remove(survey.spill)
+        if spill:
+            locations.remove(spill)
         checks.check_duplicates(survey.sources, survey.size, survey.size - len(data))
         notes = {
             "duplicates": survey.size - data.n_observations,
@@ -119,6 +119,17 @@ def as_observations(
     return stored
 
 
+@contextmanager
+def without_options() -> Iterator[None]:
+    """For reading a second input, for which the user has no way to give the options that an error may advise."""
+    try:
+        yield
+    except InputError as error:
+        if " --" not in str(error):
+            raise
+        raise InputError(f"{error} Those are options of ingest: read this input into a store first.") from None
+
+
 def _first_of(strays: Strays, source: Any, reading: readers.Options, runner: Runner) -> InputError:
     """The error with its file and line. Only the whole input shows which values stand apart, so it is read again."""
     try:
@@ -131,7 +142,7 @@ def _first_of(strays: Strays, source: Any, reading: readers.Options, runner: Run
 def _assemble(
     survey: Survey, labels: Labels, runner: Runner, draft: storage.Draft | None, progress: bool | None
 ) -> Observations:
-    spill = survey.spill
+    spill = f"{draft.folder}/spill" if draft and survey.is_on_disk else None
     tables, side = [table[0] for table in survey.tables], int(labels.transposed)
     wanted = -(-survey.size // (STORED_CHUNK if draft else MEMORY_CHUNK))
     n_chunks = wanted if wanted < 2 else -(-wanted // runner.slots()) * runner.slots()

@@ -13,13 +13,12 @@ from typing import Any, TypeAlias
 
 import fsspec
 
+from .credentials import has_credentials, redact
 from .errors import QMCError, StorageError
 
 Location: TypeAlias = str | os.PathLike[str]
 
-# A password may hold any character, so it runs to the last @. A query is told from a glob's ? by its scheme or its =.
-_USER = re.compile(r"(?<=://)(?:[^/\s:]*:(?!:\w*(?:://|/))\S*|[^/\s]*)@")
-_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*|(://[^\s?'\"]*)\?[\w%-]+=[^\s'\"]*")
+_BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError, ArithmeticError, Warning)
 _CHAIN = re.compile(r"((zip|tar)://.*|\w*cache)::")  # As in zip://member.csv::archive.zip.
 
 
@@ -37,11 +36,6 @@ def locate(path: Location) -> str:
     return text.rstrip("/") if is_url(text) else os.path.abspath(os.path.expanduser(text))
 
 
-def redact(text: str) -> str:
-    """Text without the credentials that its URLs may carry."""
-    return _QUERY.sub(r"\1\2", _USER.sub("", text)) if is_url(text) else text
-
-
 @contextmanager
 def accessing(url: str, how: str = "read", failure: type[QMCError] = StorageError) -> Iterator[None]:
     """Turn whatever a storage library raises into one line that names the place. They share no base class."""
@@ -50,11 +44,16 @@ def accessing(url: str, how: str = "read", failure: type[QMCError] = StorageErro
     except (QMCError, MemoryError, BrokenPipeError):
         raise
     except Exception as error:
-        shown = redact(url)
-        if shown != url:  # Libraries quote pieces of a URL, in which credentials can no longer be recognised.
-            raise failure(f"{shown} cannot be {how} ({type(error).__name__}).") from None
-        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise failure(f"{shown} cannot be {how}: {redact(' '.join(reason.split()))}") from error
+        if isinstance(error, _BUGS) and not has_credentials(url):
+            raise
+        message = f"{redact(url)} cannot be {how}: {reason(error, url)}"
+        raise failure(message) from (None if has_credentials(url) else error)
+
+
+def reason(error: Exception, url: str) -> str:
+    """A library's own words, unless the URL has credentials: it may quote pieces in which they cannot be recognised."""
+    words = "" if has_credentials(url) else getattr(error, "strerror", None) or str(error)
+    return redact(" ".join(words.split())) or type(error).__name__
 
 
 def filesystem(url: str) -> tuple[Any, str]:
@@ -101,10 +100,13 @@ def read_bytes(url: str, start: int | None = None, stop: int | None = None) -> b
     return None
 
 
-def write_bytes(url: str, content: bytes, *, durable: bool = False) -> None:
-    """Write or replace a file in one step. If it is `durable`, a power cut leaves the old one or the new one."""
+def write_bytes(url: str, content: bytes, *, durable: bool = False, part_of: str | None = None) -> None:
+    """Write or replace a file in one step. If it is `durable`, a power cut leaves the old one or the new one.
+
+    An error names what it is `part_of`, if the user knows that better.
+    """
     system, path = filesystem(url)
-    with accessing(url, "written"):
+    with accessing(part_of or url, "written"):
         if is_url(url):
             system.pipe_file(path, content)
             return
@@ -119,8 +121,8 @@ def read_json(url: str) -> Any:
     return None if content is None else json.loads(content)
 
 
-def write_json(url: str, content: Any, *, durable: bool = True) -> None:
-    write_bytes(url, json.dumps(content, indent=1, allow_nan=False).encode(), durable=durable)
+def write_json(url: str, content: Any, *, durable: bool = True, part_of: str | None = None) -> None:
+    write_bytes(url, json.dumps(content, indent=1, allow_nan=False).encode(), durable=durable, part_of=part_of)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The fitted model, the same for every solver. It needs no cluster and no training data."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ from .observations import level_numbers
 from .ranking import Folded, Seen
 from .readers import Options, Triples
 from .readers.options import folded
+from .readers.spectrum import Spectrum, check_strays
 from .readers.triples import check_lengths, join, nearest_level
 from .runners import Runner, serial_blas
 
@@ -192,9 +194,8 @@ class Model(Summarised):
             raise InputError(
                 "--seen, --include-seen and --relevant concern the lists that --top measures. Give it too."
             )
-        runner = Runner()
         with serial_blas():
-            errors = reduce(add, readers.stream(data, self.reading(**options), runner, self._errors), Errors())
+            errors = reduce(add, self._errors_by_piece(data, options), Errors())
         if not errors.n:
             raise InputError("There are no observations to evaluate.")
         metrics.warn_if_mostly_unknown(errors.n_unknown, errors.n)
@@ -278,6 +279,13 @@ class Model(Summarised):
         description = (getattr(self, name) for name in _DESCRIPTION)
         return _restore, (self.row_ids, self.column_ids, self.factors, self.levels, *description)
 
+    def __copy__(self) -> "Model":
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        """Its arrays cannot be changed, so a copy shares them, and still knows what was seen."""
+        return replace(self, history=deepcopy(self.history), settings=deepcopy(self.settings))
+
     # The rest serves the package's other modules.
 
     @cached_property
@@ -342,6 +350,19 @@ class Model(Summarised):
         metrics.warn_if_mostly_unknown(sum(unknown), len(rows))
         return np.concatenate(results)
 
+    def _errors_by_piece(self, data: Any, options: dict[str, Any]) -> Iterator[Errors]:
+        """Levels catch a code for no answer. A Gaussian model has none, so its raw data is checked as by `ingest`."""
+        reading = self.reading(**options)
+        if self.levels is not None or readers.is_stored(data) or options.get("as_is") or len(reading.declared):
+            yield from readers.stream(data, reading, Runner(), self._errors)
+            return
+        spectra = []
+        for errors, spectrum in readers.stream(data, reading, Runner(), lambda x: (self._errors(x), Spectrum.of(x))):
+            spectra.append(spectrum)
+            yield errors
+        if spectra:
+            check_strays(Spectrum.merge(spectra), reading)
+
     def _errors(self, triples: Triples) -> Errors:
         factors, i, j, known = self.locate(triples.rows, triples.columns)
         errors = Errors.between(factors, i, j, self.numbers, self.observed(triples.values), triples.weights)
@@ -367,6 +388,13 @@ def _restore(row_ids: Array, column_ids: Array, factors: Factors, levels: Array 
 
 
 def _columns(rows: Any, columns: Any) -> tuple[Any, Any]:
+    if (
+        isinstance(rows, np.ndarray)
+        and isinstance(columns, np.ndarray)
+        and rows.ndim > 1
+        and rows.shape == columns.shape
+    ):
+        rows, columns = rows.ravel(), columns.ravel()  # A grid.
     both = [ids.as_column(rows), ids.as_column(columns)]
     for side, given in enumerate((rows, columns)):
         if ids.is_single(given):

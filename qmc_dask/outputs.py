@@ -9,7 +9,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import compression, ids, locations, readers
+from .credentials import redact, without_query
 from .errors import InputError, StorageError
 from .locations import Location
 from .readers.files import PARQUET, WORKBOOKS, format_suffix
+from .readers.listing import is_pipe
 from .runners import Runner
 
-_NOT_WRITTEN = (*WORKBOOKS, ".json", ".jsonl", ".ndjson", ".npy", ".npz", ".mtx", ".zarr")
+_NOT_WRITTEN = (
+    *WORKBOOKS,
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".npy",
+    ".npz",
+    ".mtx",
+    ".zarr",
+    ".feather",
+    ".arrow",
+    ".lz4",
+    ".sz",
+    ".7z",
+)
+_INSIDE_PARQUET = (".gzip", ".zstd")  # In x.parquet.gzip, pandas names Parquet's own compression.
 
 
 def check_file(path: Location | None, force: bool, inputs: Iterable[Any] = ()) -> None:
@@ -32,14 +49,20 @@ def check_file(path: Location | None, force: bool, inputs: Iterable[Any] = ()) -
         return
     locations.check_apart([path], readers.places(list(inputs)))
     url = locations.locate(path)
-    kind, shown = locations.kind_of(url), locations.redact(url)
-    if kind == "directory":
+    kind, shown = locations.kind_of(url), redact(url)
+    if _is_stream(url):
+        return
+    if kind == "directory" or os.fspath(path).endswith("/"):
         raise StorageError(f"{shown} is a folder, so it will not be replaced.")
     if kind == "file" and not force:
         raise StorageError(f"{shown} exists. To replace it, give --force (force=True in Python).")
-    if kind != "other":
-        with suppress(_Rehearsal), open_file(path):
-            raise _Rehearsal
+    with suppress(_Rehearsal), open_file(path):
+        raise _Rehearsal
+
+
+def _is_stream(url: str) -> bool:
+    """Whether it is a pipe, a device, or a descriptor that the shell has opened. Writing to it replaces nothing."""
+    return is_pipe(url) or url.startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/"))
 
 
 class _Rehearsal(BaseException):
@@ -56,10 +79,10 @@ def open_file(path: Location | None) -> Iterator[Any]:
         return
     url = locations.locate(path)
     with locations.accessing(url, "written"), (_upload if locations.is_url(url) else _write_through)(url) as raw:
-        if format_suffix(url) in PARQUET:  # It is compressed inside.
+        if format_suffix(url) in PARQUET and url.lower().endswith(_INSIDE_PARQUET):
             yield raw
         else:
-            with compression.packing(raw, locations.redact(url)) as stream:
+            with compression.packing(raw, without_query(url)) as stream:
                 yield stream
 
 
@@ -72,28 +95,22 @@ def _upload(url: str) -> Iterator[Any]:
     try:
         with system.open(draft, "wb") as raw:
             yield raw
-        system.cp_file(draft, path)
+        system.mv(draft, path)
     finally:
-        system.rm_file(draft)
+        with suppress(FileNotFoundError):
+            system.rm_file(draft)
 
 
 @contextmanager
 def _write_through(path: str) -> Iterator[Any]:
-    """Write where a link leads or into a pipe, and keep the mode, the owner and the other names of an earlier file."""
-    if locations.kind_of(path) == "other":
-        with open(path, "wb") as pipe:
+    """Write where a link leads or into a pipe, and keep the mode and the owner of an earlier file."""
+    if _is_stream(path):
+        with open(path, "ab") as pipe:
             yield pipe
         return
     real = os.path.realpath(path)
     earlier = os.stat(real) if os.path.exists(real) else None
     os.makedirs(os.path.dirname(real), exist_ok=True)
-    if earlier and earlier.st_nlink > 1:  # A renamed draft would part it from its other names.
-        with tempfile.TemporaryFile(dir=os.path.dirname(real)) as whole:
-            yield whole
-            whole.seek(0)
-            with open(real, "wb") as target:
-                shutil.copyfileobj(whole, target)
-        return
     with locations.draft_of(real, durable=True) as draft:
         Path(draft).touch(0o600 if earlier else 0o666)
         with open(draft, "wb") as raw:
@@ -110,12 +127,11 @@ def write_batches(batches: Iterable[dict[str, Any]], path: Location | None) -> N
     if suffix in _NOT_WRITTEN:
         raise InputError(f"Results are not written as {suffix}. Name a .csv, .tsv or .parquet file.")
     tables = (pa.table({name: _column(column) for name, column in batch.items()}) for batch in batches)
-    first = next(tables)
     with open_file(path) as stream:
         if suffix in PARQUET:
-            _write_parquet(first, tables, stream, _folder_of(stream))
+            _write_parquet(tables, stream, _local_folder(path))
         else:
-            _write_csv(first, tables, stream, "\t" if suffix == ".tsv" else ",")
+            _write_csv(tables, stream, "\t" if suffix == ".tsv" else ",")
 
 
 def guarded(text: Any) -> Any:
@@ -123,47 +139,46 @@ def guarded(text: Any) -> Any:
     return pc.replace_substring_regex(text, f"^({ids.FORMULA})", r"'\1")
 
 
+def _local_folder(path: Any) -> str | None:
+    """Where an output lies, if it is a local file. There is likely more room there than in the temporary folder."""
+    url = locations.locate(path)
+    return None if locations.is_url(url) or _is_stream(url) else os.path.dirname(os.path.realpath(url))
+
+
 def _column(column: Any) -> Any:
     return ids.from_array(column) if hasattr(column, "dtype") else column
 
 
-def _write_parquet(first: Any, later: Iterator[Any], stream: Any, folder: str | None) -> None:
+def _write_parquet(tables: Iterator[Any], stream: Any, scratch_folder: str | None) -> None:
     """Ids are whole numbers until one is text. If that comes late, what is written so far is written again."""
     import pyarrow.parquet as pq
 
-    with ExitStack() as stack:
-        schema, tables = first.schema, chain([first], later)
-        while True:
-            scratch = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            with pq.ParquetWriter(scratch, schema, write_page_checksum=True) as writer:
-                for table in tables:
-                    if (wider := _with_text_of(table.schema, schema)) != schema:
-                        break
-                    writer.write_table(table.cast(schema))
-            if wider == schema:
-                break
+    first = next(tables)
+    with tempfile.TemporaryFile(dir=scratch_folder) as scratch:
+        with pq.ParquetWriter(scratch, first.schema, write_page_checksum=True) as writer:
+            for table in chain([first], tables):
+                if (schema := _with_text_of(table.schema, first.schema)) != first.schema:
+                    break
+                writer.write_table(table.cast(schema))
+        if schema == first.schema:
+            scratch.seek(0)
+            shutil.copyfileobj(scratch, stream, 2**20)
+        else:
             written = pq.ParquetFile(scratch)
-            schema, tables = wider, chain(map(written.read_row_group, range(written.num_row_groups)), [table], tables)
-        scratch.seek(0)
-        shutil.copyfileobj(scratch, stream, 2**20)
-
-
-def _folder_of(stream: Any) -> str | None:
-    """Where a local file lies, since there is likely more room than in the system's temporary folder."""
-    name = getattr(stream, "name", None)
-    return os.path.dirname(name) if isinstance(name, str) and name.endswith(".partial") else None
+            again = (written.read_row_group(k).cast(schema) for k in range(written.num_row_groups))
+            _write_parquet(chain(again, [table], tables), stream, scratch_folder)
 
 
 def _with_text_of(other: Any, schema: Any) -> Any:
     return pa.schema(theirs if theirs.type == pa.string() else own for own, theirs in zip(schema, other, strict=True))
 
 
-def _write_csv(first: Any, later: Iterator[Any], stream: Any, delimiter: str) -> None:
-    header = io.StringIO()
+def _write_csv(tables: Iterator[Any], stream: Any, delimiter: str) -> None:
+    first, header = next(tables), io.StringIO()
     names = guarded(pa.array(first.column_names)).to_pylist()
     csv.writer(header, delimiter=delimiter, lineterminator="\n").writerow(names)
     stream.write(header.getvalue().encode())
-    for text in Runner().each(_as_csv, ((table, delimiter) for table in chain([first], later))):
+    for text in Runner().each(_as_csv, ((table, delimiter) for table in chain([first], tables))):
         stream.write(text)
 
 

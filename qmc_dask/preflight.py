@@ -4,6 +4,7 @@ import pkgutil
 import re
 
 from . import __version__, locations, storage
+from .credentials import redact
 from .errors import FitError, StorageError
 from .runners import ClusterRunner
 
@@ -28,7 +29,7 @@ def check_cluster(runner: ClusterRunner, *files: str) -> None:
     for url in files:
         for address, answer in client.run(_obstacle, url, on_error="return").items():
             if isinstance(answer, str):
-                place = locations.redact(re.sub(r"(/g[0-9a-f]{16})?/\w+\.json$", "", url))
+                place = redact(re.sub(r"(/g[0-9a-f]{16})?/\w+\.json$", "", url))
                 raise FitError(
                     f"The worker {address} cannot see {place} ({answer}). Put it on storage that every worker "
                     "reaches by the same path or URL, and give the workers any credentials that it needs."

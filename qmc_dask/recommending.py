@@ -9,7 +9,7 @@ import numpy as np
 from . import ids, readers
 from .axes import Axis
 from .errors import InputError
-from .ingestion import as_observations
+from .ingestion import as_observations, without_options
 from .kernels import dense
 from .kernels.vectors import Array, pad
 from .ranking import Folded, Seen, best_columns, gains, hidden_entries
@@ -98,9 +98,11 @@ def evaluate(model: "Model", data: Any, n: int, seen: Any, relevant: Any, option
     positions = model.rows.find(table)
     sources, n = _seen(model, seen, positions), _length(n, model.columns)
 
+    padding = hidden_entries(table[:1], model.columns, ())  # The bits past the last column are always set.
+
     def batch(some: slice) -> Array:
         left_out, sought = (hidden_entries(table[some], model.columns, entries) for entries in (sources, [wanted]))
-        unreachable = np.bitwise_count(left_out & sought & ~hidden_entries(table[:1], model.columns, ())).sum()
+        unreachable = np.bitwise_count(left_out & sought & ~padding).sum()
         _, columns = _best(model, positions[some], n, left_out)
         return np.append(gains(columns, sought, counts[some]), unreachable)
 
@@ -158,11 +160,12 @@ def _seen(model: "Model", seen: Any, positions: Array) -> tuple[Seen | Folded, .
     if seen is False:
         return ()
     if seen is not None:
-        data = as_observations(seen) if readers.is_stored(seen) else as_observations(seen, as_is=True, pairs=True)
+        with without_options():
+            data = as_observations(seen) if readers.is_stored(seen) else as_observations(seen, as_is=True, pairs=True)
         return Seen(data), *(source for source in model.seen if isinstance(source, Folded))
     if not model.knows_training and ((positions >= 0) & (positions < len(model.rows.root))).any():
         raise InputError(
             "A saved model holds no observations, so it cannot tell what each row has seen. Give the data as "
-            "seen= (DATA on the command line), or seen=False (--include-seen) to leave nothing out."
+            "seen= (DATA for recommend, --seen for evaluate), or seen=False (--include-seen) to leave nothing out."
         )
     return model.seen

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from . import locations
+from .credentials import redact
 from .errors import StorageError
 
 
@@ -28,7 +29,7 @@ class Shelved(NamedTuple):
             array = np.frombuffer(bytearray(content), self.dtype)
             if self.least <= array.min() and array.max() <= self.greatest:
                 return array
-        raise StorageError(f"{locations.redact(self.url)} was changed or removed while an ingest was using it.")
+        raise StorageError(f"{redact(self.url)} was changed or removed while an ingest was using it.")
 
 
 def shelve(array: Any, url: str | None) -> Any:

@@ -13,6 +13,8 @@ from .ids import BadCell
 from .ingestion import ingest
 from .metrics import Forecast
 from .readers import Options
+from .readers.options import spelled
+from .readers.spectrum import Spectrum, Strays, check_strays
 from .readers.triples import code_values
 
 
@@ -20,9 +22,21 @@ class _Estimator(BaseEstimator):
     def _fit(self, data: Any, **reading: Any) -> Self:
         names = "rank", "solver", "likelihood", "max_iter", "tol", "seed", "threads"
         observations = ingest(data, levels=self.levels, as_is=True, progress=False, **reading)
+        if self.levels is None and not self.as_is:
+            _check_values(observations.to_frame()["value"].to_numpy(float))
         self.model_ = fit(observations, progress=False, **{name: getattr(self, name) for name in names})
         self.n_iter_ = len(self.model_.history)
         return self
+
+
+def _check_values(values: np.ndarray) -> None:
+    try:
+        check_strays(Spectrum.among(values), Options())
+    except Strays as strays:
+        raise InputError(
+            f"The values {', '.join(map(spelled, strays.values))} stand apart from the scale of the others. "
+            "If they mean no answer, make them NaN; if they are real, give as_is=True."
+        ) from None
 
 
 class MatrixCompleter(RegressorMixin, _Estimator):
@@ -32,22 +46,32 @@ class MatrixCompleter(RegressorMixin, _Estimator):
     ----------
     model_ : qmc_dask.Model
     classes_
-        The levels, in the order of `predict_proba`. A Gaussian model has none.
+        The levels, in the order of `predict_proba`: sorted, words too, as scikit-learn assumes.
+        A Gaussian model has none.
     """
 
     def __init__(
         self, rank: int | None = None, solver: Any = "auto", likelihood: Any = None, levels: Any = None,
         max_iter: int | None = None, tol: float | None = None, seed: int = 0, threads: int | None = None,
+        as_is: bool = False,
     ) -> None:  # fmt: skip
         self.rank, self.solver, self.likelihood, self.levels = rank, solver, likelihood, levels
-        self.max_iter, self.tol, self.seed, self.threads = max_iter, tol, seed, threads
+        self.max_iter, self.tol, self.seed, self.threads, self.as_is = max_iter, tol, seed, threads, as_is
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """`X` is (n, 2): row ids and column ids."""
         if y is None:
             raise InputError("MatrixCompleter requires y to be passed, but the target y is None.")
         weights = [] if sample_weight is None else [sample_weight]
-        return self._fit((*self._pairs(X, reset=True), y, *weights))
+        try:
+            return self._fit((*self._pairs(X, reset=True), y, *weights))
+        except BadCell as fault:
+            if self.levels is None or not np.isin(y, np.arange(len(Options(levels=self.levels).declared))).all():
+                raise
+            raise InputError(
+                f"{fault} cross_val_predict numbers the values from 0 before it asks for probabilities, so give it "
+                "y as numbers in the order of the levels, and leave levels out."
+            ) from None
 
     def predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -57,13 +81,13 @@ class MatrixCompleter(RegressorMixin, _Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """(n, K), in the order of `classes_`. A Gaussian model has neither."""
         check_is_fitted(self)
-        return self.model_.predict_proba(*self._pairs(X))
+        return self.model_.predict_proba(*self._pairs(X))[:, np.argsort(self.model_.require_levels("Probabilities"))]
 
     @property
     def classes_(self) -> np.ndarray:
         if self.model_.levels is None:
             raise AttributeError("A Gaussian model has no classes_. Fit with likelihood='probit' for them.")
-        return self.model_.levels
+        return np.sort(self.model_.levels)
 
     def _pairs(self, X: Any, reset: bool = False) -> tuple[Any, Any]:
         table: Any = X if hasattr(X, "shape") else np.array(X, dtype=object)
@@ -96,10 +120,10 @@ class OrdinalImputer(OneToOneFeatureMixin, TransformerMixin, _Estimator):
     def __init__(
         self, rank: int | None = None, solver: Any = "auto", likelihood: Any = None, levels: Any = None,
         fill: str = "expected", max_iter: int | None = None, tol: float | None = None, seed: int = 0,
-        threads: int | None = None,
+        threads: int | None = None, as_is: bool = False,
     ) -> None:  # fmt: skip
         self.rank, self.solver, self.likelihood, self.levels, self.fill = (rank, solver, likelihood, levels, fill)
-        self.max_iter, self.tol, self.seed, self.threads = max_iter, tol, seed, threads
+        self.max_iter, self.tol, self.seed, self.threads, self.as_is = max_iter, tol, seed, threads, as_is
 
     def fit(self, X: Any, y: Any = None) -> Self:
         if self.fill not in ("expected", "level"):

@@ -22,8 +22,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from . import locations
+from .credentials import redact
 from .errors import StorageError
-from .locations import Location, accessing, is_url, kind_of, locate, names_in, read_json, redact, remove, write_json
+from .locations import Location, accessing, is_url, kind_of, locate, names_in, read_json, remove, write_json
 
 VERSION = 1
 ABANDONED = 7 * 86400  # Seconds after which another machine's draft may be removed.
@@ -83,11 +84,10 @@ def read_array(folder: str, name: str, entry: Entry) -> np.ndarray:
             raise ValueError("its checksum is not the recorded one")
     except MemoryError:
         raise
-    except Exception:  # Damage can surface from any layer of Zarr, as any kind of error.
+    except Exception as error:  # Damage can surface from any layer of Zarr, as any kind of error.
         url, _, generation = folder.rpartition("/")
         require_current(url, generation)
-        with accessing(url, f"read, as its array {name} is damaged"):
-            raise
+        raise StorageError(f"{redact(url)} is damaged: cannot read {name} ({locations.reason(error, url)}).") from None
     return array.astype(object) if entry.dtype == "string" else array
 
 
@@ -198,10 +198,10 @@ class Draft:
         _sweep(self.url)
         owner = {"host": platform.node(), "pid": os.getpid(), "time": time.time()}
         try:
-            write_json(f"{self.folder}/zarr.json", _group(owner), durable=False)
-        except StorageError as error:
+            write_json(f"{self.folder}/zarr.json", _group(owner), durable=False, part_of=self.url)
+        except StorageError:
             self.__exit__()
-            raise StorageError(str(error).replace(f"{redact(self.folder)}/zarr.json", redact(self.url))) from error
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -227,7 +227,8 @@ class Draft:
                 locations.flush(f"{self.folder}/zarr.json")
                 locations.flush(self.folder)
             self.published = True  # From here an interrupt must not remove what the manifest may point to.
-            write_json(f"{self.root}/zarr.json", _group({"qmc_dask": manifest | {"sha256": _digest(manifest)}}))
+            signed = manifest | {"sha256": _digest(manifest)}
+            write_json(f"{self.root}/zarr.json", _group({"qmc_dask": signed}), part_of=self.url)
             if replaced:
                 remove(f"{self.root}/{replaced}")
             if self.root != self.url:

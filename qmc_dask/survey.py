@@ -16,7 +16,7 @@ from .readers.ranges import Ranges, check_scales
 from .readers.spectrum import Spectrum, check_strays, warn_of_rare_end
 from .readers.triples import PIECE, join
 from .runners import Runner
-from .shelf import shelve
+from .shelf import Shelved, shelve
 
 SAMPLE = 1024  # One entry in so many helps to place the chunks' bounds.
 
@@ -40,7 +40,6 @@ class Parsed(NamedTuple):
 class Survey:
     """What the driver knows after the first round. Only the id tables grow with the input."""
 
-    spill: str | None  # The folder in which arrays wait between rounds, if not in memory.
     sources: list[Source] = field(default_factory=list)
     pieces: list[tuple[list[Any], int]] = field(default_factory=list)  # Arrays, and the shift of row ids.
     tables: tuple[list[Ids], list[Ids]] = field(default_factory=lambda: ([], []))
@@ -68,13 +67,17 @@ class Survey:
         self.unnamed, self.mirrored = self.unnamed + parsed.unnamed, self.mirrored + parsed.mirrored
         self.weighted = self.weighted or parsed.weighted
 
+    @property
+    def is_on_disk(self) -> bool:
+        return any(isinstance(array, Shelved) for arrays, _ in self.pieces for array in arrays)
+
     def describe(self) -> str:
         others = len(self.sources) - 1
         return self.sources[0].description + f" (and {others:,} more file{'s' * (others > 1)})" * (others > 0)
 
 
 def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: str | None, progress: bool | None) -> Survey:
-    survey = Survey(spill)
+    survey = Survey()
 
     def jobs() -> Iterator[tuple[Any, ...]]:
         """Small pieces share a task, so that thousands of small files cost no more than one large file."""
@@ -89,8 +92,14 @@ def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: str | Non
                     yield (spill and f"{spill}/parsed{number}", wide, batch[:-1], piece.parse, *piece.arguments)
                     batch, number, size = [], number + 1, 0
         if batch:
-            survey.spill = spill if number else None  # All of it is less than one task holds anyway.
-            yield survey.spill and f"{spill}/parsed{number}", wide, batch[:-1], piece.parse, *piece.arguments
+            is_all = number == 0  # Then it is less than a task holds anyway, and can wait in memory.
+            yield (
+                None if is_all else spill and f"{spill}/parsed{number}",
+                wide,
+                batch[:-1],
+                piece.parse,
+                *piece.arguments,
+            )
 
     with progress_bar("Reading", " entries", progress, unit_scale=True) as bar:
         for parsed in runner.each(_parse, jobs()):
@@ -147,6 +156,9 @@ def settle(survey: Survey, options: Options) -> Labels:
     guessed = [source.layout for source in survey.sources if source.layout and "column" in source.layout.guessed]
     if guessed and not options.as_is:
         checks.check_long(guessed[0], rows, columns, spectrum)
+    if not options.as_is:
+        checks.warn_of_lookalikes("row", rows)
+        checks.warn_of_lookalikes("column", columns)
     if not options.as_is and not declared:
         _check_values(survey, options)
     levels = options.declared if declared else _levels(spectrum, survey.sources)

@@ -117,7 +117,7 @@ def test_a_doubt_about_a_sound_long_table_can_be_settled(cli, ratings, change, h
 def test_an_array_of_entries(cli, ratings):
     np.save("table.npy", ratings.to_numpy())
     assert triples(follow(cli, "table.npy", "give row=1, column=2, value=3")) == triples(ratings)
-    assert follow(cli, "table.npy", "wide=True").shape == (60, 3)
+    assert follow(cli, "table.npy", "wide=True", "is real").shape == (60, 3)
 
 
 def test_a_mostly_zero_matrix(cli):

@@ -16,6 +16,7 @@ NAMES = [
     ("cp1252", ["José", "Zoë", "Müller"]),
     ("cp1252", ["Peña", "Ibáñez"]),
     ("cp1252", ["Søren", "Þór"]),
+    ("cp1252", ["Hélène", "Anaïs"]),
     ("cp1252", ["4711º"]),
     ("cp1252", ["£5", "It’s", "€6"]),
     ("cp1250", ["Łukasz", "Wałęsa", "Dvořák"]),
@@ -40,12 +41,18 @@ def test_the_encoding_is_detected_wherever_it_first_shows(read, monkeypatch, enc
     assert set(read(f"user;item;rating\n{lines}".encode(encoding)).row_ids) == set(users)
 
 
+def test_a_guess_at_the_encoding_is_shown(read):
+    with pytest.warns(UserWarning, match="read as Windows-1251, giving 'Иван,x,1'"):
+        read("Иван,x,1\nМария,y,2\n".encode("cp1251"))
+
+
 def test_a_character_may_straddle_any_cut(read, monkeypatch):
     for size in range(60, 70):
         monkeypatch.setattr(text, "HEAD_BYTES", size)
         monkeypatch.setattr(text, "PIECE_BYTES", size)
         content = "user,item,rating\n" + "ann,x,1\n" * 6 + "é,y,2\n"
-        assert triples(read(content)) == {("ann", "x"): 1, ("é", "y"): 2}
+        for saved in (content, content.replace("ann,x,1\n", "ann,x,1\n" * 129, 1)):
+            assert triples(read(saved)) == {("ann", "x"): 1, ("é", "y"): 2}
 
 
 def test_text_that_does_not_decode_names_the_option(read):

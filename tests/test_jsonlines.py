@@ -64,18 +64,33 @@ def test_an_absent_or_null_value_is_missing(read):
     assert (triples(data), data.summary()["missing"]) == ({("0", "x"): 4, ("3", "x"): 2.5}, 2)
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"), [(300, "could each be the value"), (1500, "line 1501: .* under 'Rating'")]
+)
+def test_a_key_that_changes_loses_nothing(read, change, cause):
+    with pytest.raises(InputError, match=cause):
+        read(lines({"user": k, "item": 1, "rating" if k < change else "Rating": k % 5} for k in range(1600)), "a.jsonl")
+
+
+@pytest.mark.parametrize("start", ["[1, 2, 3]\n[4, 5, 1]\n", "// Exported today\n", "{}\n"])
+def test_a_first_line_that_is_no_record_is_named(read, start):
+    with pytest.raises(InputError, match=r"line 1: (this is not|the id is empty)"):
+        read(start + lines({"user": k, "item": 1, "rating": k % 5} for k in range(9)), "a.jsonl")
+
+
 def test_an_item_of_a_wide_table_may_first_come_late(read):
     records = [{"id": k, "q1": k % 5} for k in range(1500)] + [{"id": 1500, "q2": 3}]
     assert triples(read(lines(records), "a.jsonl", wide=True))["1500", "q2"] == 3
 
 
-@pytest.mark.parametrize("place", [3, 1800])
+@pytest.mark.parametrize("place", [2, 3, 1800])
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ('{"user": 1, "item": 2, "rat', "not JSON"),
         ("[1, 2, 3]", "not a JSON object"),
         ("null", "not a JSON object"),
+        ('{"user": "\\ud800", "item": 2, "rating": 3}', "half of a character"),
         ('{"item": 2, "rating": 3}', "id is empty"),
         ('{"user": 1, "item": 2, "rating": "good"}', "not a number"),
         ('{"user": 1, "item": [2], "rating": 3}', "neither a number nor text"),

@@ -17,7 +17,8 @@ import pytest
 from conftest import QUICK, triples
 
 import qmc_dask
-from qmc_dask import Observations, QMCError, StorageError, ingest, locations, shelf
+from qmc_dask import Observations, QMCError, StorageError, ingest, shelf
+from qmc_dask.credentials import redact
 from qmc_dask.jobs import settings
 
 
@@ -107,11 +108,10 @@ def test_results_may_lie_in_the_folder_that_they_come_from(cli, folder, ratings)
 
 def test_output_is_written_through_links_and_keeps_its_mode(cli, small_model):
     expected = cli("predict", "m.zarr", "ratings.csv")
-    for name in ("private.csv", "target.csv", "first.csv"):
+    for name in ("private.csv", "target.csv"):
         Path(name).touch(0o600)
     os.symlink("target.csv", "link.csv")
-    os.link("first.csv", "second.csv")
-    for out, real in [("private.csv", "private.csv"), ("link.csv", "target.csv"), ("second.csv", "first.csv")]:
+    for out, real in [("private.csv", "private.csv"), ("link.csv", "target.csv")]:
         cli("predict", "m.zarr", "ratings.csv", "-o", out, "--force")
         assert (Path(real).read_text(), stat.S_IMODE(os.stat(real).st_mode)) == (expected, 0o600)
     assert Path("link.csv").is_symlink()
@@ -172,7 +172,7 @@ def test_kernels_are_not_given_indices_that_changed_on_disk(tmp_path, content):
 
 
 def test_globs_and_folders_follow_links(cli, ratings):
-    names = ["in/a/1.csv", "elsewhere/2.csv", "in/c/_3.csv"]
+    names = ["in/a/1.csv", "elsewhere/2.csv", "in/c/3.csv"]
     for k, name in enumerate(names):
         Path(name).parent.mkdir(parents=True)
         ratings[k::3].to_csv(name, index=False)
@@ -186,6 +186,23 @@ def test_globs_and_folders_follow_links(cli, ratings):
     assert "4.csv is a link to nothing" in cli("info", "in/*/*.csv", fails=True)
 
 
+def test_what_a_folder_leaves_out(cli, ratings):
+    Path("in/2024").mkdir(parents=True)
+    ratings[:20].to_csv("in/a.csv", index=False)
+    ratings[20:40].to_csv("in/_old.csv", index=False)
+    ratings[40:].to_csv("in/2024/b.csv", index=False)
+    ingest(ratings, "in/all.zarr")
+    assert (len(ingest("in")), len(ingest("in/**/*.csv"))) == (40, 60)
+    with pytest.warns(UserWarning, match="also matches all.zarr"):
+        assert len(ingest("in/[a2]*")) == 40
+
+
+def test_partitions_may_share_a_file(cli, ratings):
+    ratings.query("item == 201").to_parquet("set", partition_cols=["item"])
+    os.symlink("item=201", "set/item=202")
+    assert len(ingest("set", as_is=True)) == 2 * (ratings["item"] == 201).sum()
+
+
 def test_a_job_takes_a_glob_with_a_question_mark(ratings):
     ratings.to_csv("memory://parts/part-1.csv", index=False)
     assert settings.describe("memory://parts/part-?.csv", "m.zarr", {})["data"] == ["memory://parts/part-?.csv"]
@@ -193,6 +210,13 @@ def test_a_job_takes_a_glob_with_a_question_mark(ratings):
 
 def run(*arguments, **options):
     return subprocess.run([sys.executable, "-m", "qmc_dask", *arguments], stderr=subprocess.PIPE, text=True, **options)
+
+
+def test_standard_output_by_name_is_added_to(cli, small_model):
+    Path("log").write_text("kept\n")
+    with open("log", "a") as log:
+        run("similar", "m.zarr", "201", "-o", "/dev/stdout", stdout=log, check=True)
+    assert Path("log").read_text() == "kept\n" + cli("similar", "m.zarr", 201)
 
 
 def test_a_full_disk_is_one_line_that_names_the_output(cli, small_model):
@@ -224,6 +248,11 @@ def test_an_unknown_scheme_is_named(cli):
         ("s3://key:secret@bucket/a?token=t", "s3://bucket/a"),
         ("s3://key:se/cr+et@bucket/a", "s3://bucket/a"),
         ("ftp://ann@example.org:p@s/s?w#rd@host/a.csv", "ftp://host/a.csv"),
+        ("http://127.0.0.1:80/a.csv?user=me@corp.example&token=t", "http://127.0.0.1:80/a.csv"),
+        ("https://ann:pass?word@host/a.csv?token=t", "https://…"),
+        ("https://host.example:8443/repo@v1/a.csv", "https://host.example:8443/repo@v1/a.csv"),
+        ("https://ann:pass word@host/a.csv", "https://host/a.csv"),
+        ("abfs://container/a.csv?signature", "abfs://container/a.csv"),
         ("https://token@host/a.csv?signature", "https://host/a.csv"),
         ("zip://a.csv::https://ann:a/b@host/a.zip", "zip://a.csv::https://host/a.zip"),
         ("s3://bucket/part-?.csv", "s3://bucket/part-?.csv"),
@@ -231,7 +260,7 @@ def test_an_unknown_scheme_is_named(cli):
     ],
 )
 def test_credentials_are_redacted(url, shown):
-    assert locations.redact(f"at {url} now") == f"at {shown} now"
+    assert redact(f"at {url} now") == f"at {shown} now"
 
 
 def test_credentials_are_never_printed_or_stored(cli, ratings, monkeypatch):

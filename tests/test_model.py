@@ -1,5 +1,6 @@
 """Using a model: the same contract for every solver and likelihood."""
 
+import copy
 import itertools
 import pickle
 import re
@@ -263,6 +264,15 @@ def test_a_pickle_predicts_alike_and_carries_no_observations(model):
     np.testing.assert_array_equal(again.predict(["new", 1], [7, 7]), folded.predict(["new", 1], [7, 7]))
     with pytest.raises(InputError, match="seen="):
         again.recommend(0)
+
+
+def test_a_copy_still_knows_what_was_seen(plain):
+    for copied in (copy.copy(plain), copy.deepcopy(plain)):
+        pd.testing.assert_frame_equal(copied.recommend(3), plain.recommend(3))
+
+
+def test_a_grid_of_pairs(plain):
+    np.testing.assert_allclose(plain.latent(*np.indices((3, 4))), dense(plain)[:3, :4].ravel(), atol=1e-5)
 
 
 def test_lists_are_not_judged_on_what_they_leave_out(plain, parts):

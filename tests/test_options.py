@@ -68,6 +68,8 @@ def test_an_option_needs_only_one_input_that_takes_it(cli, ratings):
         ("generate low-rank g.zarr --p 0.1 --oversampling 2", "not both"),
         ("generate quantized g.zarr --levels 4 --thresholds 0,1", "do not make 4 levels"),
         ("fit ratings.csv n.zarr --scheduler tcp://127.0.0.1:1 --scheduler-file a.json", "not both"),
+        ("fit ratings.csv n.zarr --forget", "--init"),
+        ("recommend m.zarr ratings.csv -o new/", "is a folder"),
         ("status job --timeout 1", "--wait"),
     ],
 )
@@ -82,6 +84,12 @@ def test_options_that_are_idle_but_harmless_get_a_warning(small_model, ratings):
         fit(ratings, tol=1e-3, max_iter=1)
     with pytest.warns(UserWarning, match="2 of the 3 ids to exclude"):
         small_model.recommend(1, seen=False, exclude=[201, "Up", "Heat"])
+
+
+def test_advice_for_a_second_input_says_where_it_can_be_given(cli, small_model):
+    Path("wide.csv").write_text("id,a,b,c,d\n1,2,3,4,5\n")
+    for arguments in (["wide.csv"], ["--include-seen", "--fold-in", "wide.csv"]):
+        assert "into a store first" in cli("recommend", "m.zarr", *arguments, fails=True)
 
 
 def test_a_range_of_items_may_run_backwards(read):

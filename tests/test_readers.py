@@ -588,11 +588,19 @@ def test_an_array_of_entries_is_not_taken_for_a_matrix(ratings, kind):
     assert triples(ingest(ratings.to_records(index=False))) == triples(ratings)
 
 
+def test_nor_is_one_that_is_wider_turned_or_repeated(ratings):
+    for array in (ratings.assign(time=1.6e9, weight=1).to_numpy(), ratings.to_numpy().T, np.tile(ratings, (3, 1))):
+        with pytest.raises(InputError, match=r"or (be )?the matrix itself"):
+            ingest(array)
+
+
 def test_a_narrow_matrix_of_answers_is_a_matrix():
     answers = np.random.default_rng(0).integers(1, 6, (80, 3)).astype(float)
     assert ingest(answers).shape == (80, 3)
     answers[2, 1] = np.nan
     assert ingest(answers[:6]).shape == (6, 3)
+    assert len(ingest(np.array([[4, 2, 0, 1], [5, 0, 0, 2], [1, 3, 0, 5], [0, 1, 4, 4]]), missing=0)) == 11
+    assert len(ingest(np.array([[5, 3, np.nan, 1], [4, 2, np.nan, 1], [1, 1, 2, 5], [1, 4, 4, np.nan]]))) == 13
 
 
 @pytest.mark.parametrize("form", ["coo", "csr", "csc", "lil", "dok", "dia", "bsr"])
@@ -679,3 +687,9 @@ def test_a_tiny_frame_of_answers_does_not_pass_as_long():
 def test_a_decimal_comma_does_not_change_a_workbooks_numbers(tmp_path):
     pd.DataFrame({"user": [1, 2], "item": [1, 1], "rating": [1.125, "2,5"]}).to_excel(tmp_path / "a.xlsx", index=False)
     assert ingest(tmp_path / "a.xlsx", decimal=",").levels.tolist() == [1.125, 2.5]
+
+
+@pytest.mark.parametrize("slip", ["ANN", "ann.", "ａｎｎ"])
+def test_ids_that_look_alike_are_kept_apart_and_pointed_out(read, slip):
+    with pytest.warns(UserWarning, match="1 of the row ids differ from another only in letter case"):
+        assert read(f"ann,x,1\nbo,x,2\n{slip},y,3\n").n_rows == 3

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from qmc_dask import InputError, ingest
+from qmc_dask import InputError, fit, ingest
 
 
 def table(values):
@@ -57,6 +57,9 @@ def test_a_slip_is_located_in_any_source(read):
         ([0, 1], "9"),
         ([1, 2], "7,8,9"),
         (range(11), "97,98,99"),
+        (range(11), "66,77,88,99"),
+        (range(1, 6), "-9,-8,-7,-1"),
+        (range(1, 6), "22,33,44,55"),
         ([1, 2, 3, 5, 8], "99"),
         (range(1, 6), "9999999"),
     ],
@@ -92,6 +95,8 @@ def test_codes_among_real_values(real, code):
         [-2, -1, 1, 2],
         [-3, -2, -1, 1, 2, 3],
         [-3, -1, 0, 1, 3],
+        [-5, -4, -3, -2, -1, 1, 2, 3, 4, 5],
+        [-5, -3, -1, 0, 1, 3, 5],
         [1, 2, 4, 5],
         [1, 3, 4, 5],
         [0, 25, 50, 75, 100],
@@ -108,6 +113,10 @@ def test_uneven_scales_in_common_use_pass(scale, size):
 
 
 TAILS = {
+    "half stars": lambda rng, n: rng.choice(
+        np.arange(1, 11) / 2, n // 5, p=np.array([1, 3, 2, 7, 5, 20, 13, 27, 9, 13]) / 100
+    ),
+    "slider": lambda rng, n: 100 - 5 * rng.geometric(0.2, n).clip(1, 20),
     "poisson": lambda rng, n: rng.poisson(rng.uniform(1, 9), n),
     "geometric": lambda rng, n: rng.geometric(0.3, n),
     "rounded normal": lambda rng, n: rng.normal(8, 3, n).round(),
@@ -138,3 +147,13 @@ def test_a_rare_level_at_an_end_is_pointed_out(cli):
         assert len(ingest("a.csv", missing=0)) == 240
         assert len(ingest("a.csv", levels=range(5))) == 250
         assert len(ingest(table(answers([1] + [2] * 4 + [3] * 12 + [4] * 4 + [5], 440)))) == 440
+        assert len(ingest(table(np.repeat([1, 2, 3, 4, 5], [60, 250, 350, 250, 60])))) == 970
+
+
+def test_a_gaussian_model_is_not_evaluated_on_codes():
+    values = np.random.default_rng(0).uniform(1, 5, 700)
+    model = fit(table(values), solver="variational")
+    values[::20] = 99
+    with pytest.raises(InputError, match="--missing=99"):
+        model.evaluate(table(values))
+    assert [model.evaluate(table(values), **x)["n"] for x in ({"missing": 99}, {"as_is": True})] == [665, 700]

@@ -6,10 +6,12 @@ import pytest
 from sklearn.base import clone
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator, parametrize_with_checks
 
+from qmc_dask import InputError
 from qmc_dask.sklearn import MatrixCompleter, OrdinalImputer
 
 
@@ -52,6 +54,29 @@ def test_completer_cross_validates_probabilities(ratings):
     chances = cross_val_predict(completer, pairs, values, cv=folds, method="predict_proba")
     expected = cross_val_predict(completer, pairs, values, cv=folds)
     np.testing.assert_allclose(chances @ completer.fit(pairs, values).classes_, expected, atol=1e-4)
+
+
+def test_completer_scores_words_as_it_does_their_numbers(ratings):
+    words, pairs = np.array(["never", "rarely", "sometimes", "often", "always"]), ratings[["user", "item"]]
+    answers = words[ratings["rating"] - 1]
+    by_word, by_number = (
+        get_scorer("neg_log_loss")(MatrixCompleter(solver="variational", levels=levels).fit(pairs, y), pairs, y)
+        for levels, y in [(words, answers), (None, ratings["rating"])]
+    )
+    assert by_word == pytest.approx(by_number)
+    with pytest.raises(InputError, match="leave levels out"):
+        cross_val_predict(MatrixCompleter(levels=words), pairs, answers, method="predict_proba")
+
+
+def test_estimators_refuse_a_code_for_no_answer(ratings):
+    coded = ratings["rating"].where(ratings.index % 10 > 0, 99).to_numpy()
+    for estimator, data in [
+        (MatrixCompleter, (ratings[["user", "item"]], coded)),
+        (OrdinalImputer, [coded.reshape(-1, 6)]),
+    ]:
+        with pytest.raises(InputError, match="99 stand apart"):
+            estimator(solver="variational").fit(*data)
+        assert 99 in estimator(solver="variational", as_is=True).fit(*data).model_.levels
 
 
 @pytest.mark.parametrize("kind", [object, "string", "category"])

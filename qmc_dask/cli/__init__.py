@@ -34,7 +34,7 @@ class Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(141)
         except (QMCError, OSError, MemoryError, ImportError) as error:
-            from ..locations import redact
+            from ..credentials import redact
 
             raise click.ClickException(redact(str(error)) or type(error).__name__) from error
         except KeyboardInterrupt:

@@ -84,13 +84,17 @@ def recommend(
     **files: str | None,
 ) -> None:
     """List each row's best columns, leaving out those that it has in DATA."""
-    from .. import outputs
+    from .. import locations, outputs
+    from ..ingestion import without_options
     from ..model import load
     from ..readers.lists import read_ids
 
     outputs.check_file(out, force, [model, data, new, *(path for path in files.values() if path != "-")])
+    locations.check_apart([out], ["/dev/stdin"] if "-" in files.values() else [])
     lists = {name: read_ids(path) for name, path in files.items() if path is not None}
-    fitted = load(model).fold_in(new) if new else load(model)
+    fitted = load(model)
+    with without_options():
+        fitted = fitted.fold_in(new) if new else fitted
     outputs.write_batches(fitted.recommend_batches(list(rows) or None, n, _left_out(data, include_seen), **lists), out)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .. import locations, readers, storage
+from ..credentials import redact
 from ..errors import InputError, StorageError
 from ..locations import Location
 from .folder import ACTIVE, LEASE, VERSION, Folder
@@ -116,7 +117,7 @@ def cancel(job: Location) -> dict[str, Any]:
 
 
 def _is_resumed(folder: Folder, wanted: dict[str, Any]) -> bool:
-    shown = locations.redact(folder.url)
+    shown = redact(folder.url)
     if "job.json" not in (names := locations.names_in(folder.url)):
         if locations.kind_of(folder.url) in ("file", "other") or not all(name.endswith(".partial") for name in names):
             raise StorageError(f"{shown} exists and is not a job folder.")

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import locations, readers, storage
+from ..credentials import redact
 from ..display import brief
 from ..errors import QMCError
 from ..fitting import fit, share_options
@@ -63,7 +64,7 @@ class Attempt:
             message = str(error) if isinstance(error, QMCError) else f"{type(error).__name__}: {error}"
             ending = {
                 "state": "lost" if _is_disconnection(error, client) else "failed",
-                "error": locations.redact(message),
+                "error": redact(message),
             }
         finally:
             self.finished.set()
@@ -153,7 +154,7 @@ class Attempt:
                 raise Stopped
 
     def _log(self, text: str) -> None:
-        self.lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {locations.redact(text)}\n")
+        self.lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {redact(text)}\n")
 
     def _beat(self) -> None:
         while not self.finished.is_set():

@@ -15,6 +15,7 @@ import time
 from typing import Any, NamedTuple
 
 from .. import locations, storage
+from ..credentials import redact
 from ..errors import StorageError
 from ..locations import Location
 
@@ -31,7 +32,7 @@ class Folder(NamedTuple):
     def open(cls, path: Location) -> "Folder":
         folder = cls(locations.locate(path))
         if (settings := folder.read("job.json")) is None:
-            raise StorageError(f"{locations.redact(folder.url)} is not a job folder.")
+            raise StorageError(f"{redact(folder.url)} is not a job folder.")
         if settings["version"] > VERSION:
             raise StorageError(
                 f"This job has format version {settings['version']}, newer than {VERSION}. Upgrade qmc_dask."
@@ -42,7 +43,7 @@ class Folder(NamedTuple):
         try:
             return locations.read_json(f"{self.url}/{name}")
         except ValueError as error:
-            raise StorageError(f"{locations.redact(self.url)}/{name} is damaged.") from error
+            raise StorageError(f"{redact(self.url)}/{name} is damaged.") from error
 
     def write(self, name: str, content: Any) -> None:
         locations.write_json(f"{self.url}/{name}", content)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from .. import likelihoods, locations, readers, storage
+from ..credentials import has_credentials
 from ..errors import InputError
 from ..locations import Location, is_location
-from ..readers import files
+from ..readers import listing
 from ..solvers import choice
 from ..solvers.problem import Solver
 
@@ -24,7 +25,7 @@ def place(location: Any, what: str) -> str:
         location = stored.url
     if not is_location(location):
         raise InputError(f"A job outlives this process, so its {what} must be a path or URL. Save it first.")
-    if locations.redact(url := locations.locate(location)) != url:
+    if has_credentials(url := locations.locate(location)):
         raise InputError(
             f"The URL of the {what} carries credentials, which a job would write down. "
             "Give them to the workers through their environment."
@@ -35,7 +36,7 @@ def place(location: Any, what: str) -> str:
 def describe(data: Any, model: Location, options: dict[str, Any]) -> dict[str, Any]:
     """What makes two submissions the same job."""
     sources = [place(source, "data") for source in (data if isinstance(data, list) else [data])]
-    raw = (file for url in sources if not storage.is_stored(url) for file in files.expand(url))
+    raw = (file for url in sources if not storage.is_stored(url) for file in listing.expand(url))
     return {
         "data": sources,
         "model": place(model, "model"),

@@ -12,7 +12,7 @@ from .. import storage
 from ..errors import InputError
 from ..locations import is_location, is_url, locate
 from ..observations import Observations
-from . import delimited, files, jsonlines, matrices, netflix, parquet, stores, tables, text, workbooks
+from . import delimited, files, jsonlines, listing, matrices, netflix, parquet, stores, tables, text, workbooks
 from .headers import role_of
 from .options import OF_SOME_SOURCES, TABLE, Options
 from .triples import Piece, Source, Triples
@@ -34,15 +34,15 @@ def places(data: Any) -> list[str]:
         elif is_location(item):
             given = locate(item)
             in_archive = is_url(given) and "::" in given
-            is_whole = in_archive or files.is_pipe(item) or storage.is_stored(item)
-            found += [given] if is_whole else [file.url for file in files.expand(item)]
+            is_whole = in_archive or listing.is_pipe(item) or storage.is_stored(item)
+            found += [given] if is_whole else [file.url for file in listing.expand(item)]
     return found
 
 
 def size_on_disk(data: Any) -> int:
     """About how many bytes of raw files `data` names, once they are decompressed."""
     raw = [item for item in _items(data) if is_location(item) and not storage.is_stored(item)]
-    return sum(file.unpacked_size for place in raw for file in files.expand(place))
+    return sum(file.unpacked_size for place in raw for file in listing.expand(place))
 
 
 def options_for(data: Any, **given: Any) -> Options:
@@ -55,13 +55,10 @@ def options_for(data: Any, **given: Any) -> Options:
     return replace(options, levels=stores.declared_levels([x for x in _items(data) if is_stored(x)], options))
 
 
-def taken_by(data: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Those of the options that apply to `data`, when the others are meant for another input."""
-    wanted = options.keys() & OF_SOME_SOURCES
-    for source in _sources(data, options_for(data, **options), 1) if wanted else ():
-        if not (wanted := wanted - source.takes):
-            break
-    return {name: value for name, value in options.items() if name not in wanted}
+def idle_options(data: Any, given: dict[str, Any]) -> set[str]:
+    """The names of those options that no source in `data` takes."""
+    options = options_for(data, **given)
+    return _first_takers(_sources(data, options, 1), options.particular)[1]
 
 
 def sources(data: Any, options: Options, tasks: int = 1) -> Iterator[Source]:
@@ -69,14 +66,21 @@ def sources(data: Any, options: Options, tasks: int = 1) -> Iterator[Source]:
 
     An option that none of them takes is refused before any is read.
     """
-    found, unused, first = _sources(data, options, tasks), options.particular, []
-    while unused and (source := next(found, None)):
-        first.append(source)
-        unused -= source.takes
-    if unused:
-        flags = " and ".join(f"--{name}" for name in sorted(unused))
+    found = _sources(data, options, tasks)
+    first, idle = _first_takers(found, options.particular)
+    if idle:
+        flags = " and ".join(f"--{name}" for name in sorted(idle))
         raise InputError(f"{flags} would have no effect on this input ({first[0].description}). Leave that out.")
     yield from chain(first, found)
+
+
+def _first_takers(found: Iterator[Source], names: set[str]) -> tuple[list[Source], set[str]]:
+    """The sources up to the one by which each of these options is taken; and any options that none takes."""
+    first = []
+    while names and (source := next(found, None)):
+        first.append(source)
+        names = names - source.takes
+    return first, names
 
 
 def _items(data: Any) -> list[Any]:
@@ -98,7 +102,7 @@ def _sources(data: Any, options: Options, tasks: int) -> Iterator[Source]:
     elif is_stored(data):
         yield stores.source(data, options)
     elif is_location(data):
-        found = files.expand(data)
+        found = listing.expand(data)
         yield from (_file(file, options, -(-tasks // len(found))) for file in found)
     elif isinstance(data, tuple):
         yield matrices.columns(data, options, tasks)

@@ -1,8 +1,10 @@
-"""Refuse a guess at a table's layout that its entries then belie, and name the option that settles it."""
+"""Check the layout that was guessed, and the ids, against all the entries, and name the option that settles it."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow.compute as pc
 
 from .. import ids
 from ..errors import InputError
@@ -29,6 +31,22 @@ def check_long(layout: Layout, row_ids: ids.Ids, column_ids: ids.Ids, spectrum: 
         raise InputError(
             "The second column looks like answers and not like ids. If the table has one line per row and one "
             f"column per item, give --wide. If it is long, give {layout.as_flags()}."
+        )
+
+
+def warn_of_lookalikes(side: str, table: ids.Ids) -> None:
+    """Ids are exact, so `Ann` and `ann.` are two. Where that is rare among them, it is more likely a slip."""
+    if isinstance(table, np.ndarray):
+        return
+    text = table if pc.all(pc.string_is_ascii(table)).as_py() else pc.utf8_normalize(table, "NFKD")
+    keys = pc.utf8_rtrim(pc.utf8_lower(text), ". ").dictionary_encode()
+    if 0 < (surplus := len(table) - len(keys.dictionary)) <= max(2, len(table) / 4):
+        codes = ids.to_numpy(keys.indices)
+        example = table.take(ids.to_arrow(np.flatnonzero(codes == np.bincount(codes).argmax())[:2])).to_pylist()
+        warnings.warn(
+            f"{surplus:,} of the {side} ids differ from another only in letter case, width or a final stop, such as "
+            f"{example[0]!r} and {example[1]!r}. They are kept apart; if they are one, spell them alike.",
+            stacklevel=1,
         )
 
 

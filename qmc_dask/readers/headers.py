@@ -153,8 +153,12 @@ def _long_header(grid: Grid, lines: list[int], options: Options) -> tuple[int, b
 def _heads_numbers(first: list[str], body: Grid, options: Options) -> bool:
     """Whether known names and other words stand above columns of numbers, whatever else the line holds."""
     words = [k for k, cell in enumerate(first) if is_name(cell, options)]
-    above_numbers = [k for k in words if body and all(any(map(options.is_value, cells[k : k + 1])) for cells in body)]
+    above_numbers = [k for k in words if _holds_values(body, k, options)]
     return len(above_numbers) > 1 and any(plain_role(first[k]) or ends_in_id(first[k]) for k in above_numbers)
+
+
+def _holds_values(body: Grid, column: int, options: Options) -> bool:
+    return bool(body) and all(len(cells) > column and options.is_value(cells[column]) for cells in body)
 
 
 def _numbers_the_fields(grid: Grid) -> bool:
@@ -174,7 +178,7 @@ def _heads_pairs(first: list[str], body: Grid, options: Options) -> bool:
     """Whether a first line of words names the columns, and is not a pair of text ids."""
     if any(plain_role(cell) or names_ids(cell) for cell in first):
         return True
-    numeric = [bool(body) and all(any(map(options.is_value, cells[k : k + 1])) for cells in body) for k in (0, 1)]
+    numeric = [_holds_values(body, k, options) for k in (0, 1)]
     if any(numeric) and (first[0] == first[-1] or not (all(numeric) or len(body) >= 5)):
         raise InputError(_UNCLEAR)
     return any(numeric)

@@ -3,14 +3,17 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from ..errors import InputError
 from ..ids import BadCell
 from . import text
+from .headers import role_of
 from .layout import Layout, choose
 from .options import TABLE, Options
 from .text import Span, Text
@@ -21,19 +24,21 @@ _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa
 
 
 def is_json(head: bytes) -> bool:
-    return bool(re.match(rb"""\s*(\[\s*)?\{\s*["']""", head))
+    """Whether one of the first lines opens an object. Any above it are then faults, which get their own message."""
+    return bool(re.match(rb"""([^"\n]*\n){0,3}\s*(\[\s*)?\{\s*["']|\[.*\]\r?\n\[.*\]\r?\n""", head))
 
 
 def source(content: Text, head: bytes, options: Options, tasks: int) -> Source:
     is_by_column = len(head.strip().splitlines()) == 1 and re.match(rb'\s*\{"[^"]*": ?[{[]', head)
-    if is_by_column or not re.match(rb"\s*\{[^\r\n]*\}", head):
+    if is_by_column or re.match(rb"\s*(\[\s*\{|\{\s*\n)", head):
         raise InputError("It is one JSON document, and not JSON Lines. Save it with one object to a line.")
     records = _all_records(content)
     sample = list(islice(records, SAMPLE))
     names = dict.fromkeys(key for record in sample for key in record)
     if options.wide:  # An item that nobody has answered so far may have no key yet.
         names |= dict.fromkeys(key for record in records for key in record)
-    grid = [["" if record.get(name) is None else str(record[name]) for name in names] for record in sample[:100]]
+    lines = sample[:100] if options.wide else sample
+    grid = [["" if record.get(name) is None else str(record[name]) for name in names] for record in lines]
     layout = choose(list(names), grid, len(names), options)
     schema = pa.schema((layout.names[k], _usual_type(sample, layout, k)) for k in layout.used)
     step = share(content.file.unpacked_size, tasks, text.PIECE_BYTES, 2**20)
@@ -71,9 +76,38 @@ def _usual_type(sample: list[dict[str, Any]], layout: Layout, column: int) -> An
 
 
 def _parse(span: Span, schema: Any, layout: Layout, options: Options) -> Triples:
+    data = span.read()
+    if (table := _by_arrow(data, schema)) is None:
+        table = _as_text(span, data, schema.names)
+    try:
+        if layout.value is not None:
+            _check_absent_values(data, table[layout.names[layout.value]], layout)
+        return layout.triples(lambda k: table[layout.names[k]], options)
+    except BadCell as fault:
+        line, _ = next(islice(_records(span, data), fault.position, None))
+        raise span.fault(data, line, fault.reason) from None
+
+
+def _check_absent_values(data: bytes, values: Any, layout: Layout) -> None:
+    """A record without its value is a missing one, unless it has a new key that seems to stand in its place."""
+    if not values.null_count:
+        return
+    lines, absent = [line for line in data.splitlines() if line.strip()], np.flatnonzero(values.is_null())
+    for position in absent[:: len(absent) // 100 + 1].tolist():
+        with suppress(LookupError, json.JSONDecodeError):  # Arrow also takes objects that share or span lines.
+            for key in json.loads(lines[position]):
+                if key not in layout.names and role_of(key) == "value":
+                    raise BadCell(
+                        position, f"its value seems to be under {key!r}, and not under the key of those above"
+                    )
+
+
+def _by_arrow(data: bytes, schema: Any) -> Any:
+    """A table; or None at a fault, or at a key whose type changes, as a value's does from 4 to "NA"."""
     import pyarrow.json as arrow
 
-    data = span.read()
+    if not re.match(rb"\s*\{", data):  # Arrow 18 crashes if the first line is null.
+        return None
     try:
         table = arrow.read_json(
             pa.BufferReader(data),
@@ -81,13 +115,9 @@ def _parse(span: Span, schema: Any, layout: Layout, options: Options) -> Triples
             arrow.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
         )
         table.validate(full=True)
-    except pa.ArrowInvalid:  # A fault, or a key whose type changes, as a value does from 4 to "NA".
-        table = _as_text(span, data, schema.names)
-    try:
-        return layout.triples(lambda k: table[layout.names[k]], options)
-    except BadCell as fault:
-        line, _ = next(islice(_records(span, data), fault.position, None))
-        raise span.fault(data, line, fault.reason) from None
+    except pa.ArrowInvalid:
+        return None
+    return table
 
 
 def _as_text(span: Span, data: bytes, names: list[str]) -> Any:
@@ -97,5 +127,7 @@ def _as_text(span: Span, data: bytes, names: list[str]) -> Any:
             cell = record.get(name)
             if isinstance(cell, list | dict):
                 raise span.fault(data, line, f"{name!r} holds neither a number nor text")
+            if isinstance(cell, str) and re.search("[\ud800-\udfff]", cell):
+                raise span.fault(data, line, f"{name!r} holds half of a character")
             cells.append(None if cell is None else str(int(cell) if isinstance(cell, bool) else cell))
     return pa.table({name: pa.array(cells, pa.string()) for name, cells in columns.items()})

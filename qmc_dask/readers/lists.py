@@ -4,17 +4,17 @@ import sys
 from pathlib import Path
 
 from ..errors import InputError
-from . import files
+from . import files, listing
 from .text import Text
 
 
 def read_ids(location: str) -> list[str]:
     """From a file in any encoding or compression, or from a pipe; ``-`` is standard input."""
-    if location == "-" or files.is_pipe(location):
+    if location == "-" or listing.is_pipe(location):
         content = sys.stdin.buffer.read() if location == "-" else Path(location).read_bytes()
         found = [files.File(None, location, location, len(content), content)]
     else:
-        found = files.expand(location)
+        found = listing.expand(location)
     try:
         lines = [line for file in found for _, data in Text(file).spans(2**24) for line in data.decode().splitlines()]
     except UnicodeError as error:

@@ -32,6 +32,7 @@ from .triples import (
     without_missing,
 )
 
+MOST_FIELDS = 8  # An array with more columns is never suspected of being a long table.
 MATRIX = frozenset(["wide"])  # A matrix is wide whether or not that is said.
 
 
@@ -87,21 +88,34 @@ def array(given: np.ndarray, options: Options, tasks: int) -> Source:
             f"An array of shape {given.shape} could list entries or be the matrix itself. If each line is an entry, "
             f"give {named} (--{named.replace(', ', ' --').replace('=', ' ')}); if it is the matrix, wide=True (--wide)."
         )
+    is_flat = given.ndim == 2 and len(given) <= 4 and given.shape[1] > MOST_FIELDS
+    if not options.wide and is_flat and _could_be_long(given.T, options):
+        raise InputError(
+            f"An array of shape {given.shape} could be (rows, columns, values) or the matrix itself. "
+            "Give tuple(array) for the former, and wide=True (--wide) for the latter."
+        )
     return dense(given, options)
 
 
 def _could_be_long(given: np.ndarray, options: Options) -> bool:
-    """Whether it is narrow and starts with two columns of ids, which are never blank and mostly differ as pairs."""
-    if given.ndim != 2 or not (2 if options.pairs else 3) <= given.shape[1] <= 4 or np.ma.is_masked(given[:, :2]):
+    """Whether it is narrow, and its first two columns could be ids: whole numbers or text, and never blank."""
+    if given.ndim != 2 or not (2 if options.pairs else 3) <= given.shape[1] <= MOST_FIELDS or not len(given):
         return False
+    head = given[:10_000]
+    if np.ma.is_masked(head[:, :2]) or (head.dtype.kind == "f" and (head[:, :2] % 1).any()):
+        return False
+    if head.dtype.kind in "iuf" and len(others := np.ma.masked_invalid(head[:, 2:]).compressed().astype(float)):
+        if head[:, :2].min() < others.min() - 5 or head[:, :2].max() > others.max() + max(5, np.ptp(others)):
+            return True  # They are not on the scale of the others.
+        has_blanks = options.missing is not None or len(others) < head[:, 2:].size
+        if has_blanks or 2 * np.count_nonzero(head) < head.size:
+            return False  # They are, and there is something to complete.
     try:
-        rows, cols = (ids.code_ids(np.asarray(given[:10_000, k])) for k in (0, 1))
+        rows, cols = (ids.code_ids(np.asarray(head[:, k])) for k in (0, 1))
     except BadCell:
         return False
-    if given.dtype.kind == "f" and (given[:10_000, :2] % 1).any():
-        return False
     pairs = set(zip(*(ids.to_array(side.distinct)[side.codes].tolist() for side in (rows, cols)), strict=True))
-    return 2 * len(pairs) > len(rows.codes)
+    return 2 * len(pairs) > len(head)
 
 
 def dense(matrix: np.ndarray, options: Options) -> Source:

@@ -133,9 +133,8 @@ class Options:
     @property
     def particular(self) -> set[str]:
         """The names of the options given that only some sources take."""
-        return {name for name in OF_SOME_SOURCES if getattr(self, name) is not None} - (
-            set() if self.wide else {"wide"}
-        )
+        given = {name for name in OF_SOME_SOURCES if getattr(self, name) is not None}
+        return given if self.wide else given - {"wide"}
 
     @cached_property
     def column_names(self) -> set[str]:

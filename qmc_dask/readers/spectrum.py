@@ -13,9 +13,11 @@ from ..kernels import assembly
 from .options import Options, spelled
 from .triples import Triples
 
-STRAYS = 3  # At most so many values stand apart at each end, as the codes 7, 8 and 9 do.
-ENDS = STRAYS + 1  # Of real values, so many are kept at each end.
+ENDS = 4  # Of real values, so many are kept at each end. All but one of them could stand apart.
+MOST_STRAYS = 8  # At each end of a scale whose values are all known.
 FEW = 21  # With up to so many distinct values, each would be fitted as a level.
+SKIP = 1.9  # A gap of more than so many steps skips a value.
+EXPECTED = 5  # A gap that should hold so many observations is empty by chance less than once in a hundred.
 
 
 class Spectrum(NamedTuple):
@@ -67,7 +69,7 @@ class Strays(InputError):
         self.values, self.reason = values, reason
 
     def __str__(self) -> str:
-        return self.reason.format(spelled(self.values[0]))
+        return self.reason.replace("{}", spelled(self.values[0]), 1)
 
 
 def check_strays(spectrum: Spectrum, options: Options) -> None:
@@ -75,8 +77,8 @@ def check_strays(spectrum: Spectrum, options: Options) -> None:
     if (span := _scale_within(spectrum)) is None:
         return
     scale, strays = spectrum.part(*span).values, np.delete(spectrum.values, slice(*span)).tolist()
-    others = f", among {' and '.join(map(spelled, strays))}" if len(strays) > 1 else ""
-    advice = options.advise("missing", map(spelled, strays)).replace("{", "{{").replace("}", "}}")
+    others = f" (of {', '.join(map(spelled, strays))})" if len(strays) > 1 else ""
+    advice = options.advise("missing", map(spelled, strays))
     raise Strays(
         strays,
         f"the value {{}}{others} stands apart from the scale of {spelled(scale[0])} to {spelled(scale[-1])}. "
@@ -90,8 +92,8 @@ def warn_of_rare_end(spectrum: Spectrum, options: Options) -> None:
         return
     for end, neighbour, next_one in ((0, 1, 2), (-1, -2, -3)):
         count, beside, beyond = spectrum.counts[[end, neighbour, next_one]]
-        # The tail of a real scale thins out by degrees.
-        if beside >= 20 and count < beside / 3 and beside > beyond * 2 / 3:
+        thinning = min(beside / beyond, 1) ** 2  # A real tail falls faster and faster, but by degrees.
+        if beside >= 20 and count < thinning * beside / 4:
             value = spelled(spectrum.values[end])
             counts = ", ".join(f"{spelled(x)}: {n:.0f}" for x, n in zip(spectrum.values, spectrum.counts, strict=True))
             warnings.warn(
@@ -104,54 +106,70 @@ def warn_of_rare_end(spectrum: Spectrum, options: Options) -> None:
 def _scale_within(spectrum: Spectrum) -> tuple[int, int] | None:
     """Where the scale starts and stops among the values, if any stand apart from it."""
     values, n = spectrum.values, len(spectrum.values)
+    if n < 3:
+        return None
 
-    def holds(start: int, stop: int) -> bool:
+    def is_scale(start: int, stop: int) -> bool:
         scale, below, above = spectrum.part(start, stop), spectrum.part(0, start), spectrum.part(stop, n)
-        apart_below = not start or _is_negative_code(scale, below) or _is_apart(scale.mirrored(), below.mirrored())
-        return apart_below and (stop == n or _is_apart(scale, above))
+        return (start == 0 or _is_apart_below(scale, below)) and (stop == n or _is_apart(scale, above))
 
-    trimmed = product(range(STRAYS + 1), range(n - STRAYS, n + 1))
-    found = [(start, stop) for start, stop in trimmed if 2 <= stop - start < n and holds(start, stop)]
+    reach, steps = MOST_STRAYS if spectrum.complete else ENDS - 1, np.diff(values)
+    gaps = (np.flatnonzero(steps > SKIP * steps.min()) + 1).tolist()
+    starts, stops = [0, *(k for k in gaps if k <= reach)], [*(k for k in gaps if k >= n - reach), n]
+    found = [(start, stop) for start, stop in product(starts, stops) if 2 <= stop - start < n and is_scale(start, stop)]
     innermost = [(a, b) for a, b in found if not any(a <= c and d <= b and (c, d) != (a, b) for c, d in found)]
     # Between 1, 2 and 7, 8, 9 the scale is the part nearer to zero.
     return min(innermost, key=lambda span: abs(values[span[0]] + values[span[1] - 1]), default=None)
 
 
+def _is_apart_below(scale: Spectrum, below: Spectrum) -> bool:
+    """Low ratings are often few, and no code lies between zero and a scale, so a gap above such values is let pass."""
+    if below.values[-1] > 0:
+        return False
+    return _is_negative_code(scale, below) or _is_apart(scale.mirrored(), below.mirrored())
+
+
 def _is_apart(scale: Spectrum, above: Spectrum) -> bool:
     """Whether the gap above a scale is too wide to be one of its steps, and too empty to be a thin tail."""
-    gap, steps = above.values[0] - scale.values[-1], np.diff(scale.values)
+    gap = above.values[0] - scale.values[-1]
     if len(above.values) > len(scale.values) and np.ptp(above.values) >= gap:  # They are a scale themselves.
         return False
-    return _is_far(scale, above, gap) or (
-        scale.complete and _breaks_even_steps(steps, gap) and _is_empty(gap / steps[-1], scale.counts[-1], above)
-    )
+    return _is_far(scale, above, gap) or _breaks_even_steps(scale, above, gap)
 
 
 def _is_far(scale: Spectrum, above: Spectrum, gap: float) -> bool:
-    """As 99 is from 0 to 10. Heavy tails have such gaps too, so one rare value must lie much further off."""
-    span, is_whole = np.ptp(scale.values), not (above.values % 1).any()
+    """As 99 is from 0 to 10. Heavy tails have such gaps too, so a rare value must lie much further off."""
+    span = np.ptp(scale.values)
     if gap < span or (scale.complete and gap <= 3 * np.diff(scale.values).max()):
         return False
-    scale_ends_here = scale.counts[-1] >= 3
+    if scale.counts[-1] >= 3 and scale.size >= 20:  # A tail would have thinned out.
+        return True
     is_frequent = above.counts.max() >= 2 and above.counts.sum() >= scale.size / 1000
-    beyond_any_tail = gap >= span * (10 if scale.complete and len(scale.values) <= FEW else 1000)
-    return bool(scale_ends_here or (is_whole and (is_frequent or beyond_any_tail)))
+    tail_spans = 10 if scale.complete and len(scale.values) <= FEW else 1000
+    is_past_any_tail = gap >= tail_spans * span and above.counts.sum() < scale.counts.sum() / 2
+    return bool(not (above.values % 1).any() and (is_frequent or is_past_any_tail))
 
 
-def _breaks_even_steps(steps: np.ndarray, gap: float) -> bool:
-    """The more even steps there are, the less a longer one can follow: 1, 2, 3, 5 is a scale; 1 to 5 and 7 is not."""
-    length = gap / steps[-1]
-    return bool(np.allclose(steps, steps[-1]) and length > 1.9 and length * len(steps) > 6.1)
+def _breaks_even_steps(scale: Spectrum, above: Spectrum, gap: float) -> bool:
+    """The more even steps there are, the less a longer one can follow: 0 to 3 and 5 is a scale; 1 to 5 and 7 is not."""
+    steps = np.diff(scale.values)
+    skips_zero = scale.values[-1] < 0 < above.values[0]  # `_is_negative_code` judges that.
+    if skips_zero or not (scale.complete and np.allclose(steps, steps[0])):
+        return False
+    length = gap / steps[0]
+    return length > SKIP and round(length * len(steps), 6) > 6 and _is_empty(length, scale.counts[-1], above)
 
 
 def _is_negative_code(scale: Spectrum, below: Spectrum) -> bool:
-    """As −1 is below 1 to 3. A scale that skips zero, such as −2, −1, 1, 2, has as many values on either side."""
+    """As −1 is below 1 to 3. A scale that only skips zero, such as −2, −1, 1, 2, is the same on either side."""
     if not below.values[-1] < 0 <= scale.values[0] or (below.values % 1).any():
         return False
+    is_other_half = np.isin(scale.values[scale.values > 0], -below.values).all()
     length = (scale.values[0] - below.values[-1]) / np.diff(scale.values).min()
-    return len(scale.values) > len(below.values) and length > 1.9 and _is_empty(length, scale.counts[0], below)
+    return not is_other_half and length > SKIP and _is_empty(length, scale.counts[0], below)
 
 
 def _is_empty(length: float, edge_count: float, strays: Spectrum) -> bool:
-    """Whether a gap of so many steps should hold five observations or more, by the counts on either side of it."""
-    return min(length - 1, 3) * math.sqrt(edge_count * strays.counts.max()) >= 5
+    """Whether the first values that a gap of so many steps skips should have occurred, by the counts on either side."""
+    skipped = min(length - 1, 3)
+    return bool(skipped * math.sqrt(edge_count * strays.counts.max()) >= EXPECTED)

@@ -2,19 +2,17 @@
 
 import codecs
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import MAX_LINE_BYTES, InputError
+from .encodings import detect
 from .files import File
 
 PIECE_BYTES = 2**25
 HEAD_BYTES = 2**18
-DEFAULT_ENCODING = "Windows-1252"  # As chardet spells it.
-MARGIN = 0.005  # Of chardet's confidence. It reaches about this for an accent or two, in any encoding.
 
 
 class Span(NamedTuple):
@@ -44,7 +42,7 @@ class Text:
         self.file, is_given = file, encoding is not None
         if encoding is None:
             with file.open() as stream:
-                encoding = self._detect(_completed(stream.read(HEAD_BYTES), stream))
+                encoding = detect(_completed(stream.read(HEAD_BYTES), stream), file.name)
         try:
             "".encode(encoding)
         except LookupError:
@@ -95,11 +93,7 @@ class Text:
         while block := stream.read(size):
             if self.encoding == "ascii" and not block.isascii():
                 block = _completed(block, stream)
-                self.encoding = codecs.lookup(self._detect(block)).name
-                if not self.is_utf8:
-                    warnings.warn(
-                        f"{self.file.name} is read as {self.encoding}. If it is not, give --encoding.", stacklevel=1
-                    )
+                self.encoding = codecs.lookup(detect(block, self.file.name)).name
             if self.is_utf8:
                 yield block
                 continue
@@ -117,24 +111,10 @@ class Text:
                 f"{self.file.name} is not {self.encoding} throughout ({error}). Give --encoding."
             ) from None
 
-    def _detect(self, block: bytes) -> str:
-        """chardet's choice. It is shown the lines that tell encodings apart, which would be lost among the numbers."""
-        import chardet
-
-        if not block.isascii() and b"\0" not in block:
-            start = block.rfind(b"\n", 0, int(np.argmax(np.frombuffer(block, np.uint8) > 127))) + 1
-            block = b"".join(line for line in block[start : start + HEAD_BYTES].splitlines(True) if not line.isascii())
-        era = chardet.EncodingEra.MODERN_WEB
-        found = chardet.detect_all(block, ignore_threshold=True, encoding_era=era, prefer_superset=not block.isascii())
-        close = [guess["encoding"] for guess in found if guess["confidence"] >= found[0]["confidence"] - MARGIN]
-        if close[0] is None:
-            raise InputError(f"{self.file.name} is not text, nor a Parquet, Excel, .npy or .npz file by its name.")
-        return DEFAULT_ENCODING if DEFAULT_ENCODING in close else close[0]
-
 
 def _completed(block: bytes, stream: Any) -> bytes:
-    """A block with the end of any character or word that it cuts in two, which alone would suggest another encoding."""
-    return block + stream.read(1024)
+    """A block with the end of any character that it cuts in two, which alone would suggest another encoding."""
+    return block if block.isascii() else block + stream.read(1024)
 
 
 def _last_line_end(data: bytes, quoted: bool) -> int:

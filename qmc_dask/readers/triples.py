@@ -180,13 +180,11 @@ def _parse(text: Coded, options: Options) -> np.ndarray:
     if named:
         text.refuse(
             values == np.inf,
-            "{} is not one of the levels " + ", ".join(options.declared).replace("{", "{{").replace("}", "}}"),
+            "{} is not one of the levels " + ", ".join(options.declared),
         )
     elif not np.isfinite(values).any():
         words = sorted(cell for cell in others if folded(cell) not in options.meanings)[:MAX_LISTED]
-        hint = f"put them in order, lowest first, in place of {options.advise('levels', words)}".replace(
-            "{", "{{"
-        ).replace("}", "}}")
+        hint = f"put them in order, lowest first, in place of {options.advise('levels', words)}"
         text.refuse(values == np.inf, f"the values are text, such as {{}}; {hint}")
     text.refuse(values == np.inf, "the value {} is not a number; if it means no answer, name it with --missing")
     return values + 0.0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .. import locations, records, storage
+from ..credentials import redact
 from ..errors import StorageError
 from ..factors import Factors
 from ..locations import Location
@@ -60,7 +61,7 @@ class Checkpoint:
         meta = stored.meta
         if changed := [name for name, value in settings.items() if meta["settings"].get(name) != value]:
             raise StorageError(
-                f"The checkpoint {locations.redact(url)} belongs to a fit with different {' and '.join(changed)}. "
+                f"The checkpoint {redact(url)} belongs to a fit with different {' and '.join(changed)}. "
                 "Remove it to start afresh, or choose another path."
             )
         problem = replace(problem, bounds=meta["bounds"])

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from .. import locations, memory, storage
+from .. import memory, storage
 from ..blocks import Blocks
+from ..credentials import redact
 from ..display import progress_bar, say
 from ..errors import FitError, InputError
 from ..factors import Factors
@@ -128,7 +129,7 @@ class Loop:
         try:
             self.checkpoint.save(self.problem, self.progress, self.settings())
         except OSError as error:  # A full disk is no reason to throw the fit away.
-            warnings.warn(f"The checkpoint could not be saved: {locations.redact(str(error))}", stacklevel=1)
+            warnings.warn(f"The checkpoint could not be saved: {redact(str(error))}", stacklevel=1)
             self.checkpoint.due = time.monotonic() + self.checkpoint.every
             return False
         return True
