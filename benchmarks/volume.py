@@ -49,7 +49,19 @@ def write_netflix(block, path):
             )
 
 
-WRITERS = {"shuffled CSV": write_csv, "text ids": partial(write_csv, text=True), "Netflix layout": write_netflix}
+def write_json_lines(block, path):
+    write_csv(block, plain := f"{path}.csv")
+    with open(path, "w") as file, pd.read_csv(plain, chunksize=5_000_000) as parts:
+        for part in parts:
+            part.to_json(file, orient="records", lines=True)
+
+
+WRITERS = {
+    "shuffled CSV": write_csv,
+    "text ids": partial(write_csv, text=True),
+    "Netflix layout": write_netflix,
+    "JSON Lines": write_json_lines,
+}
 
 
 def _write(size, name, path):
@@ -105,7 +117,7 @@ def ingest(out, sizes):
     """A shuffled CSV of each size, and other layouts at 100M. A billion takes 35 GB of disk, and 18 GB to generate."""
     lines = []
     for size in sizes:
-        for name in list(WRITERS)[: 3 if size == 10**8 else 1]:
+        for name in WRITERS if size == 10**8 else ["shuffled CSV"]:
             with tempfile.TemporaryDirectory() as folder:
                 fresh(_write, size, name, source := f"{folder}/ratings.txt")
                 lines.append({"ratings": size, "input": name} | fresh(_ingest, source))

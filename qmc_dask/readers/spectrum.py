@@ -57,6 +57,11 @@ class Spectrum(NamedTuple):
     def part(self, start: int, stop: int) -> "Spectrum":
         return self._replace(values=self.values[start:stop], counts=self.counts[start:stop])
 
+    @property
+    def next_count(self) -> float:
+        """How often a further value at the top should occur, if the counts went on as they end."""
+        return float(self.counts[-1] * min(1, self.counts[-1] / self.counts[-2]))
+
     def mirrored(self) -> "Spectrum":
         return self._replace(values=-self.values[::-1], counts=self.counts[::-1])
 
@@ -142,7 +147,7 @@ def _is_far(scale: Spectrum, above: Spectrum, gap: float) -> bool:
     span = np.ptp(scale.values)
     if gap < span or (scale.complete and gap <= 3 * np.diff(scale.values).max()):
         return False
-    if scale.counts[-1] >= 3 and scale.size >= 20:  # A tail would have thinned out.
+    if scale.next_count >= 2 and scale.size >= 20:  # A tail would have thinned out.
         return True
     is_frequent = above.counts.max() >= 2 and above.counts.sum() >= scale.size / 1000
     tail_spans = 10 if scale.complete and len(scale.values) <= FEW else 1000
@@ -157,7 +162,7 @@ def _breaks_even_steps(scale: Spectrum, above: Spectrum, gap: float) -> bool:
     if skips_zero or not (scale.complete and np.allclose(steps, steps[0])):
         return False
     length = gap / steps[0]
-    return length > SKIP and round(length * len(steps), 6) > 6 and _is_empty(length, scale.counts[-1], above)
+    return length > SKIP and round(length * len(steps), 6) > 6 and _is_empty(length, scale.next_count, above)
 
 
 def _is_negative_code(scale: Spectrum, below: Spectrum) -> bool:
@@ -166,7 +171,7 @@ def _is_negative_code(scale: Spectrum, below: Spectrum) -> bool:
         return False
     is_other_half = np.isin(scale.values[scale.values > 0], -below.values).all()
     length = (scale.values[0] - below.values[-1]) / np.diff(scale.values).min()
-    return not is_other_half and length > SKIP and _is_empty(length, scale.counts[0], below)
+    return not is_other_half and length > SKIP and _is_empty(length, scale.mirrored().next_count, below)
 
 
 def _is_empty(length: float, edge_count: float, strays: Spectrum) -> bool:
