@@ -4,7 +4,7 @@
 2. Translate each piece to indices, and deal its entries to the chunks of rows.
 3. Sort each chunk, keep the last of any duplicates, and write it.
 
-When a store is being written, arrays wait between rounds in files inside its draft.
+When a store is being written, all but the first few pieces wait between rounds in files inside its draft.
 """
 
 import tempfile
@@ -32,7 +32,7 @@ from .readers import Triples, checks
 from .readers.spectrum import Strays
 from .readers.triples import NONE, weights_of
 from .runners import ClusterRunner, Runner, choose_runner
-from .shelf import fetch, shelve
+from .shelf import HELD, Spill, fetch, shelve
 from .survey import Survey, read, settle
 
 STORED_CHUNK = 2_000_000  # Entries; Zarr costs milliseconds per array, so stored chunks are large.
@@ -75,15 +75,15 @@ def ingest(
     with storage.Draft(path, "store", force) if path else nullcontext() as draft:
         if draft and isinstance(runner, ClusterRunner):
             check_cluster(runner, f"{draft.folder}/zarr.json")
-        spill = f"{draft.folder}/spill" if draft else None
+        spill = Spill(f"{draft.folder}/spill" if draft else None, held=0 if isinstance(runner, ClusterRunner) else HELD)
         survey = read(readers.sources(source, reading, runner.slots()), runner, reading.wide, spill, progress)
         try:
             labels = settle(survey, reading)
         except Strays as strays:
             raise _first_of(strays, source, reading, runner) from None
-        data = _assemble(survey, labels, runner, draft, progress)
-        if spill:
-            locations.remove(spill)
+        data = _assemble(survey, labels, runner, draft, spill, progress)
+        if spill.folder:
+            locations.remove(spill.folder)
         checks.check_duplicates(survey.sources, survey.size, survey.size - len(data))
         notes = {
             "duplicates": survey.size - data.n_observations,
@@ -140,20 +140,19 @@ def _first_of(strays: Strays, source: Any, reading: readers.Options, runner: Run
 
 
 def _assemble(
-    survey: Survey, labels: Labels, runner: Runner, draft: storage.Draft | None, progress: bool | None
+    survey: Survey, labels: Labels, runner: Runner, draft: storage.Draft | None, spill: Spill, progress: bool | None
 ) -> Observations:
-    spill = f"{draft.folder}/spill" if draft and survey.is_on_disk else None
     tables, side = [table[0] for table in survey.tables], int(labels.transposed)
     wanted = -(-survey.size // (STORED_CHUNK if draft else MEMORY_CHUNK))
     n_chunks = wanted if wanted < 2 else -(-wanted // runner.slots()) * runner.slots()
     sample = np.sort(ids.positions(ids.concatenate(survey.samples[side]), tables[side]))
     bounds = np.unique([0, *sample[np.arange(1, n_chunks) * len(sample) // n_chunks], len(labels.long_ids)])
-    shelved = [shelve(table, spill and f"{spill}/ids{k}") for k, table in enumerate(tables)]
+    shelved = [shelve(table, spill.shared_url(f"ids{k}")) for k, table in enumerate(tables)]
     plan = Plan(shelved, labels.numbers, labels.transposed, bounds, survey.weighted)
 
     def jobs() -> Iterator[tuple[Any, ...]]:
         for number in range(len(survey.pieces)):  # Each piece is let go as soon as it is dealt.
-            yield plan, *survey.pieces.pop(0), spill and f"{spill}/dealt{number}"
+            yield plan, *survey.pieces.pop(0), spill.url("dealt", number)
             bar.update()
 
     with progress_bar("Sorting", " steps", progress, total=len(survey.pieces) + len(bounds) - 1) as bar:

@@ -1,5 +1,6 @@
 """Paths and URLs, and small files at them, on any file system that fsspec serves."""
 
+import io
 import json
 import os
 import posixpath
@@ -92,15 +93,26 @@ def remove(url: str) -> None:
         system.rm(path, recursive=True)
 
 
-def read_bytes(url: str, start: int | None = None, stop: int | None = None) -> bytes | None:
-    """A file or a part of it, or None if there is no such file."""
+def read_bytes(url: str) -> bytes | None:
+    """A file's content, or None if there is no such file."""
     system, path = filesystem(url)
     with accessing(url), suppress(FileNotFoundError, NotADirectoryError):
-        return bytes(system.cat_file(path, start=start, end=stop))
+        return bytes(system.cat_file(path))
     return None
 
 
-def write_bytes(url: str, content: bytes, *, durable: bool = False, part_of: str | None = None) -> None:
+def read_into(buffer: memoryview, url: str, start: int) -> int:
+    """Fill a buffer from a place in a file, and tell how many bytes there were."""
+    system, path = filesystem(url)
+    with accessing(url):
+        if is_url(url):
+            return io.BytesIO(system.cat_file(path, start=start, end=start + buffer.nbytes)).readinto(buffer)
+        with open(path, "rb") as file:
+            file.seek(start)
+            return file.readinto(buffer)
+
+
+def write_bytes(url: str, content: bytes | memoryview, *, durable: bool = False, part_of: str | None = None) -> None:
     """Write or replace a file in one step. If it is `durable`, a power cut leaves the old one or the new one.
 
     An error names what it is `part_of`, if the user knows that better.
@@ -108,7 +120,7 @@ def write_bytes(url: str, content: bytes, *, durable: bool = False, part_of: str
     system, path = filesystem(url)
     with accessing(part_of or url, "written"):
         if is_url(url):
-            system.pipe_file(path, content)
+            system.pipe_file(path, bytes(content))
             return
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with draft_of(path, durable=durable) as draft:

@@ -9,6 +9,22 @@ from . import locations
 from .credentials import redact
 from .errors import StorageError
 
+HELD = 4  # Pieces that wait in memory on threads, so that an input of a few million entries is not spilled.
+
+
+class Spill(NamedTuple):
+    """Which pieces wait in files. The others wait in memory."""
+
+    folder: str | None
+    held: int  # 0 on a cluster, where they would pass through the scheduler.
+
+    def url(self, stage: str, piece: int) -> str | None:
+        return f"{self.folder}/{stage}{piece}" if self.folder and piece >= self.held else None
+
+    def shared_url(self, name: str) -> str | None:
+        """For what every task needs, which only a cluster's cannot take from the driver's memory."""
+        return f"{self.folder}/{name}" if self.folder and not self.held else None
+
 
 class Shelved(NamedTuple):
     """An array that waits in a file, from which any task can read a slice."""
@@ -21,14 +37,12 @@ class Shelved(NamedTuple):
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Kernels index by what is read and check nothing, so it must be whole and in the range that was written."""
-        stop, width = self.size if stop is None else stop, self.dtype.itemsize
-        if start == stop:
-            return np.empty(0, self.dtype)
-        content = locations.read_bytes(self.url, start * width, stop * width) or b""
-        if len(content) == (stop - start) * width:
-            array = np.frombuffer(bytearray(content), self.dtype)
-            if self.least <= array.min() and array.max() <= self.greatest:
-                return array
+        array = np.empty((self.size if stop is None else stop) - start, self.dtype)
+        if not len(array):
+            return array
+        is_whole = locations.read_into(array.data, self.url, start * array.itemsize) == array.nbytes
+        if is_whole and self.least <= array.min() and array.max() <= self.greatest:
+            return array
         raise StorageError(f"{redact(self.url)} was changed or removed while an ingest was using it.")
 
 
@@ -41,7 +55,7 @@ def shelve(array: Any, url: str | None) -> Any:
         with pa.ipc.new_stream(sink, pa.schema([("id", array.type)])) as writer:
             writer.write_batch(pa.record_batch([array], ["id"]))
         return (shelve(np.frombuffer(sink.getvalue(), np.uint8), url),)
-    locations.write_bytes(url, array.tobytes())
+    locations.write_bytes(url, np.ascontiguousarray(array).data)
     return Shelved(url, array.dtype, len(array), array.min(), array.max())
 
 

@@ -16,7 +16,7 @@ from .readers.ranges import Ranges, check_scales
 from .readers.spectrum import Spectrum, check_strays, warn_of_rare_end
 from .readers.triples import PIECE, join
 from .runners import Runner
-from .shelf import Shelved, shelve
+from .shelf import Spill, shelve
 
 SAMPLE = 1024  # One entry in so many helps to place the chunks' bounds.
 
@@ -67,16 +67,12 @@ class Survey:
         self.unnamed, self.mirrored = self.unnamed + parsed.unnamed, self.mirrored + parsed.mirrored
         self.weighted = self.weighted or parsed.weighted
 
-    @property
-    def is_on_disk(self) -> bool:
-        return any(isinstance(array, Shelved) for arrays, _ in self.pieces for array in arrays)
-
     def describe(self) -> str:
         others = len(self.sources) - 1
         return self.sources[0].description + f" (and {others:,} more file{'s' * (others > 1)})" * (others > 0)
 
 
-def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: str | None, progress: bool | None) -> Survey:
+def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: Spill, progress: bool | None) -> Survey:
     survey = Survey()
 
     def jobs() -> Iterator[tuple[Any, ...]]:
@@ -89,17 +85,10 @@ def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: str | Non
                 batch.append(piece)
                 size += piece.size
                 if size >= PIECE // 2:
-                    yield (spill and f"{spill}/parsed{number}", wide, batch[:-1], piece.parse, *piece.arguments)
+                    yield spill.url("parsed", number), wide, batch[:-1], piece.parse, *piece.arguments
                     batch, number, size = [], number + 1, 0
         if batch:
-            is_all = number == 0  # Then it is less than a task holds anyway, and can wait in memory.
-            yield (
-                None if is_all else spill and f"{spill}/parsed{number}",
-                wide,
-                batch[:-1],
-                piece.parse,
-                *piece.arguments,
-            )
+            yield spill.url("parsed", number), wide, batch[:-1], piece.parse, *piece.arguments
 
     with progress_bar("Reading", " entries", progress, unit_scale=True) as bar:
         for parsed in runner.each(_parse, jobs()):

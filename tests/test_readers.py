@@ -397,6 +397,7 @@ def test_any_table_in_any_layout_order_and_pieces(tmp_path, layout, seed):
         for name in ("survey.PIECE", "ingestion.STORED_CHUNK", "ingestion.MEMORY_CHUNK"):
             patch.setattr(f"qmc_dask.{name}", 8)
         patch.setattr(text, "PIECE_BYTES", 160)
+        patch.setattr("qmc_dask.ingestion.HELD", seed % 3)
         assert triples(ingest(source, folder / "out.zarr" if stored else None, wide=wide, as_is=True)) == table
 
 
