@@ -42,9 +42,11 @@ def accessing(url: str, how: str = "read", failure: type[QMCError] = StorageErro
     """Turn whatever a storage library raises into one line that names the place. They share no base class."""
     try:
         yield
-    except (QMCError, MemoryError, BrokenPipeError):
+    except (QMCError, MemoryError):
         raise
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and not is_url(url):  # Our reader has seen enough, as `head` does.
+            raise
         if isinstance(error, _BUGS) and not has_credentials(url):
             raise
         message = f"{redact(url)} cannot be {how}: {reason(error, url)}"

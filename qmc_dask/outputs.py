@@ -25,21 +25,7 @@ from .readers.files import PARQUET, WORKBOOKS, format_suffix
 from .readers.listing import is_pipe
 from .runners import Runner
 
-_NOT_WRITTEN = (
-    *WORKBOOKS,
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".npy",
-    ".npz",
-    ".mtx",
-    ".zarr",
-    ".feather",
-    ".arrow",
-    ".lz4",
-    ".sz",
-    ".7z",
-)
+_NOT_WRITTEN = (*WORKBOOKS, ".json", ".jsonl", ".ndjson", ".npy", ".npz", ".mtx", ".zarr", ".feather", ".arrow", ".lz4")
 _INSIDE_PARQUET = (".gzip", ".zstd")  # In x.parquet.gzip, pandas names Parquet's own compression.
 
 
