@@ -92,7 +92,9 @@ class MatrixCompleter(RegressorMixin, _Estimator):
     def _pairs(self, X: Any, reset: bool = False) -> tuple[Any, Any]:
         table: Any = X if hasattr(X, "shape") else np.array(X, dtype=object)
         if hasattr(table, "tocsr"):
-            raise InputError("X lists pairs of ids, so it cannot be sparse. qmc_dask.fit takes a sparse matrix.")
+            raise InputError(
+                "X must have two columns of ids, so it cannot be sparse. qmc_dask.fit takes a sparse matrix."
+            )
         if len(table.shape) == 2:
             validate_data(self, table, reset=reset, skip_check_array=True)
         if len(table.shape) != 2 or table.shape[1] != 2:

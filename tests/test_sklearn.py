@@ -6,7 +6,7 @@ import pytest
 from sklearn.base import clone
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import Ridge
-from sklearn.metrics import get_scorer
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator, parametrize_with_checks
@@ -60,7 +60,7 @@ def test_completer_scores_words_as_it_does_their_numbers(ratings):
     words, pairs = np.array(["never", "rarely", "sometimes", "often", "always"]), ratings[["user", "item"]]
     answers = words[ratings["rating"] - 1]
     by_word, by_number = (
-        get_scorer("neg_log_loss")(MatrixCompleter(solver="variational", levels=levels).fit(pairs, y), pairs, y)
+        log_loss(y, MatrixCompleter(solver="variational", levels=levels).fit(pairs, y).predict_proba(pairs))
         for levels, y in [(words, answers), (None, ratings["rating"])]
     )
     assert by_word == pytest.approx(by_number)

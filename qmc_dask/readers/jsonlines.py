@@ -95,7 +95,7 @@ def _check_absent_values(data: bytes, values: Any, layout: Layout) -> None:
     lines, absent = [line for line in data.splitlines() if line.strip()], np.flatnonzero(values.is_null())
     for position in absent[:: len(absent) // 100 + 1].tolist():
         with suppress(LookupError, json.JSONDecodeError):  # Arrow also takes objects that share or span lines.
-            for key in json.loads(lines[position]):
+            for key in json.loads(lines[position]) or ():
                 if key not in layout.names and role_of(key) == "value":
                     raise BadCell(
                         position, f"its value seems to be under {key!r}, and not under the key of those above"
