@@ -43,8 +43,6 @@ def unpacked(raw: Any, codec: str) -> Any:
 @contextmanager
 def packing(raw: Any, name: str) -> Iterator[Any]:
     """A stream that writes to `raw`, compressed with a checksum if `name` asks for that."""
-    import zstandard
-
     codec = split_name(name)[1]
     if codec is None:
         yield raw
@@ -54,6 +52,8 @@ def packing(raw: Any, name: str) -> Iterator[Any]:
         with archive, archive.open(member, "w", force_zip64=True) as stream:
             yield stream
     elif codec == "zstd":
+        import zstandard
+
         with zstandard.ZstdCompressor(write_checksum=True).stream_writer(raw, closefd=False) as writer:
             yield writer
     elif codec == "gzip":

@@ -3,9 +3,8 @@
 import re
 
 _AFTER_SCHEME = re.compile(r"(?<=://)(?:(?!::\w+://)\S)+")  # Up to a space, or to the next URL of a chain.
-_WITH_SPACES = re.compile(
-    r"(?<=://)[^/\s:@]+:(?!:|\d+\b)[^/@\s]* [^/@\n]*@"
-)  # A user, and a password of several words.
+# A user, and a password of several words.
+_WITH_SPACES = re.compile(r"(?<=://)[^/\s:@]+:(?!:|\d+\b)[^/@\s]* [^/@\n]*@")
 _HOST_AND_PORT = re.compile(r"(localhost|\[.*\]|[\w-]+(\.[\w-]+)+):\d+")
 _QUERY = re.compile(r"\?(?=[\w%-]+=|[^/.]{6,}$)")  # Unlike a glob's ?, it comes before a key or a bare token.
 

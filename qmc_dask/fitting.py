@@ -98,8 +98,7 @@ def fit(
     whole = as_observations(data, runner, progress, **for_data)
     if isinstance(runner, ClusterRunner):
         check_cluster(runner, *([f"{whole.stored.folder}/zarr.json"] if whole.stored else []))
-    if earlier and not forget:
-        _check_nothing_is_forgotten(earlier, whole)
+    start = _start(earlier, whole, forget)
     is_share = isinstance(validation, numbers.Real)
     train, validation = whole.split_in_place(float(validation), seed, runner) if is_share else (whole, validation)
     if not len(train):
@@ -114,7 +113,7 @@ def fit(
     bounds, streamed = plan(solver, train, rank, runner, limit)
     if is_share and not streamed:  # There is room, so the store need not be read again for each validation.
         validation = validation.in_memory()
-    problem = Problem(train, likelihood, rank, seed, tol, runner, bounds, streamed, _start(earlier, train))
+    problem = Problem(train, likelihood, rank, seed, tol, runner, bounds, streamed, start)
     problem.pulse = pulse or problem.pulse
     solver.check(problem)
     where = f"in {len(bounds)} task{'s' * (len(bounds) > 1)}" + ", streamed from the store" * streamed
@@ -211,11 +210,12 @@ def _earlier(init: Any) -> Model | None:
     return load(init)
 
 
-def _check_nothing_is_forgotten(earlier: Model, data: Observations) -> None:
+def _check_nothing_is_forgotten(earlier: Model, data: Observations, found: tuple[Any, Any]) -> None:
+    """`found` holds the place in `earlier` of each of the data's rows, and of each of its columns."""
     losses = []
-    for name, axis, present in (("rows", earlier.rows, data.row_ids), ("columns", earlier.columns, data.column_ids)):
+    for name, axis, present in (("rows", earlier.rows, found[0]), ("columns", earlier.columns, found[1])):
         observed = np.flatnonzero(axis.whole.counts[:-1])
-        if len(absent := np.setdiff1d(observed, axis.find(ids.from_array(present)))):
+        if len(absent := np.setdiff1d(observed, present)):
             losses.append(f"{len(absent):,} of its {len(observed):,} {name} (such as {axis.ids[absent[0]]})")
     if 2 * len(data) < (fitted := int(earlier.rows.whole.counts.sum())):
         losses.append(f"most of its {fitted:,} observations")
@@ -226,10 +226,12 @@ def _check_nothing_is_forgotten(earlier: Model, data: Observations) -> None:
         )
 
 
-def _start(earlier: Model | None, data: Observations) -> Start | None:
+def _start(earlier: Model | None, data: Observations, forget: bool) -> Start | None:
     if earlier is None:
         return None
     found = earlier.rows.find(ids.from_array(data.row_ids)), earlier.columns.find(ids.from_array(data.column_ids))
+    if not forget:
+        _check_nothing_is_forgotten(earlier, data, found)
     if max(found[0].max(), found[1].max()) < 0:
         raise InputError("The model given as init shares no id with the data.")
     factors = earlier.factors.transposed() if data.labels.transposed else earlier.factors

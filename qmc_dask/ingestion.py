@@ -76,7 +76,7 @@ def ingest(
         if draft and isinstance(runner, ClusterRunner):
             check_cluster(runner, f"{draft.folder}/zarr.json")
         spill = Spill(f"{draft.folder}/spill" if draft else None, held=0 if isinstance(runner, ClusterRunner) else HELD)
-        survey = read(readers.sources(source, reading, runner.slots()), runner, reading.wide, spill, progress)
+        survey = read(readers.sources(source, reading, runner.slots()), runner, reading, spill, progress)
         try:
             labels = settle(survey, reading)
         except Strays as strays:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import folding, ids, metrics, predicting, readers, recommending, records, storage
+from . import evaluating, folding, ids, metrics, predicting, readers, recommending, records, storage
 from .axes import Axis
-from .blocks import add
 from .display import Summarised
 from .errors import InputError
 from .factors import Factors
@@ -19,14 +18,13 @@ from .kernels import assembly
 from .kernels.vectors import Array
 from .likelihoods import BY_KIND, Likelihood
 from .locations import Location
-from .metrics import Errors, Forecast
+from .metrics import Forecast
 from .observations import level_numbers
 from .ranking import Folded, Seen
-from .readers import Options, Triples
+from .readers import Options
 from .readers.options import folded
-from .readers.spectrum import Spectrum, check_strays
 from .readers.triples import check_lengths, join, nearest_level
-from .runners import Runner, serial_blas
+from .runners import Runner
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -194,8 +192,7 @@ class Model(Summarised):
             raise InputError(
                 "--seen, --include-seen and --relevant concern the lists that --top measures. Give it too."
             )
-        with serial_blas():
-            errors = reduce(add, self._errors_by_piece(data, options), Errors())
+        errors = evaluating.errors(self, data, options)
         if not errors.n:
             raise InputError("There are no observations to evaluate.")
         metrics.warn_if_mostly_unknown(errors.n_unknown, errors.n)
@@ -350,24 +347,6 @@ class Model(Summarised):
         metrics.warn_if_mostly_unknown(sum(unknown), len(rows))
         return np.concatenate(results)
 
-    def _errors_by_piece(self, data: Any, options: dict[str, Any]) -> Iterator[Errors]:
-        """Levels catch a code for no answer. A Gaussian model has none, so its raw data is checked as by `ingest`."""
-        reading = self.reading(**options)
-        if self.levels is not None or readers.is_stored(data) or options.get("as_is") or len(reading.declared):
-            yield from readers.stream(data, reading, Runner(), self._errors)
-            return
-        spectra = []
-        for errors, spectrum in readers.stream(data, reading, Runner(), lambda x: (self._errors(x), Spectrum.of(x))):
-            spectra.append(spectrum)
-            yield errors
-        if spectra:
-            check_strays(Spectrum.merge(spectra), reading)
-
-    def _errors(self, triples: Triples) -> Errors:
-        factors, i, j, known = self.locate(triples.rows, triples.columns)
-        errors = Errors.between(factors, i, j, self.numbers, self.observed(triples.values), triples.weights)
-        return errors._replace(n_unknown=len(known) - int(np.count_nonzero(known)))
-
 
 _DESCRIPTION = ("history", "converged", "stop_reason", "settings")
 
@@ -388,13 +367,9 @@ def _restore(row_ids: Array, column_ids: Array, factors: Factors, levels: Array 
 
 
 def _columns(rows: Any, columns: Any) -> tuple[Any, Any]:
-    if (
-        isinstance(rows, np.ndarray)
-        and isinstance(columns, np.ndarray)
-        and rows.ndim > 1
-        and rows.shape == columns.shape
-    ):
-        rows, columns = rows.ravel(), columns.ravel()  # A grid.
+    are_grids = all(isinstance(given, np.ndarray) and given.ndim > 1 for given in (rows, columns))
+    if are_grids and rows.shape == columns.shape:
+        rows, columns = rows.ravel(), columns.ravel()
     both = [ids.as_column(rows), ids.as_column(columns)]
     for side, given in enumerate((rows, columns)):
         if ids.is_single(given):

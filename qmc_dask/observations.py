@@ -143,7 +143,7 @@ class Observations(Summarised):
             "level_counts": None if self.levels is None else self.tally.level_counts.tolist(),
             "duplicates": self.duplicates,
             "missing": int(self.notes.get("missing", 0)),
-            "weighted": bool(self.tally.mean_weight),
+            "weighted": self.tally.mean_weight > 0,
         } | self.notes
 
     @cached_property

@@ -72,8 +72,8 @@ class Survey:
         return self.sources[0].description + f" (and {others:,} more file{'s' * (others > 1)})" * (others > 0)
 
 
-def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: Spill, progress: bool | None) -> Survey:
-    survey = Survey()
+def read(sources: Iterable[Source], runner: Runner, options: Options, spill: Spill, progress: bool | None) -> Survey:
+    survey, with_ranges = Survey(), options.wide and options.checks_values
 
     def jobs() -> Iterator[tuple[Any, ...]]:
         """Small pieces share a task, so that thousands of small files cost no more than one large file."""
@@ -85,10 +85,10 @@ def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: Spill, pr
                 batch.append(piece)
                 size += piece.size
                 if size >= PIECE // 2:
-                    yield spill.url("parsed", number), wide, batch[:-1], piece.parse, *piece.arguments
+                    yield spill.url("parsed", number), with_ranges, batch[:-1], piece.parse, *piece.arguments
                     batch, number, size = [], number + 1, 0
         if batch:
-            yield spill.url("parsed", number), wide, batch[:-1], piece.parse, *piece.arguments
+            yield spill.url("parsed", number), with_ranges, batch[:-1], piece.parse, *piece.arguments
 
     with progress_bar("Reading", " entries", progress, unit_scale=True) as bar:
         for parsed in runner.each(_parse, jobs()):
@@ -97,7 +97,7 @@ def read(sources: Iterable[Source], runner: Runner, wide: bool, spill: Spill, pr
     return survey
 
 
-def _parse(url: str | None, wide: bool, earlier: list[Piece], parse: Any, *arguments: Any) -> Parsed:
+def _parse(url: str | None, with_ranges: bool, earlier: list[Piece], parse: Any, *arguments: Any) -> Parsed:
     triples = join([*(piece.parse(*piece.arguments) for piece in earlier), parse(*arguments)])
     rows, columns, values = triples[:3]
     # Levels fit in a byte, which matters while every piece of a large input is waiting.
@@ -111,7 +111,7 @@ def _parse(url: str | None, wide: bool, earlier: list[Piece], parse: Any, *argum
         (rows.distinct, columns.distinct),
         (_pick(rows, picks), _pick(columns, picks)),
         Spectrum.of(triples),
-        Ranges.of(triples) if wide else None,
+        Ranges.of(triples) if with_ranges else None,
         triples.size,
         triples.missing,
         triples.unnamed,
@@ -143,12 +143,12 @@ def settle(survey: Survey, options: Options) -> Labels:
     declared = len(options.declared) > 0
     checks.check_order(survey.sources)
     guessed = [source.layout for source in survey.sources if source.layout and "column" in source.layout.guessed]
-    if guessed and not options.as_is:
-        checks.check_long(guessed[0], rows, columns, spectrum)
     if not options.as_is:
+        if guessed:
+            checks.check_long(guessed[0], rows, columns, spectrum)
         checks.warn_of_lookalikes("row", rows)
         checks.warn_of_lookalikes("column", columns)
-    if not options.as_is and not declared:
+    if options.checks_values:
         _check_values(survey, options)
     levels = options.declared if declared else _levels(spectrum, survey.sources)
     if levels.dtype != object and (levels % 1 == 0).all() and (abs(levels) < 2**53).all():

@@ -22,6 +22,8 @@ def test_completer_in_a_search(generated):
     search = GridSearchCV(completer, {"rank": [1, 2]}, cv=folds).fit(pairs, frame["value"])
     assert search.best_params_ == {"rank": 2}
     assert search.predict_proba(pairs[:1]).shape == (1, 5)
+    with pytest.warns(UserWarning, match="feature names"):
+        assert search.predict_proba([["0", 1]]).shape == (1, 5)
 
 
 def test_imputer_folds_in_unseen_rows(generated):

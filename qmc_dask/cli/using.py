@@ -138,9 +138,9 @@ def complete(table: str, out: str | None, expected: bool, force: bool, progress:
 @options.force
 def report(model: str, data: str | None, out: str | None, force: bool, **given: Any) -> None:
     """Write an HTML page about a model, and its errors on held-out DATA."""
-    from .. import outputs
+    from .. import locations
     from ..model import load
     from ..report import write_report
 
-    outputs.check_file(out, force, [model])
+    locations.check_apart([out], [model])
     write_report(load(model), out, data, force=force, **options.reading.take(given))

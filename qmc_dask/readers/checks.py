@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 
 from .. import ids
 from ..errors import InputError
+from ..likelihoods import MOST_LEVELS_BY_DEFAULT
 from .layout import Layout
-from .spectrum import FEW, Spectrum
+from .spectrum import Spectrum
 from .triples import Source
 
 
@@ -17,7 +18,7 @@ def check_long(layout: Layout, row_ids: ids.Ids, column_ids: ids.Ids, spectrum: 
     """In a wide table read by position, the second column holds answers, just as the third does."""
 
     def like_values(side: ids.Ids) -> bool:
-        if not isinstance(side, np.ndarray) or not spectrum.complete or len(side) > FEW:
+        if not isinstance(side, np.ndarray) or not spectrum.complete or len(side) > MOST_LEVELS_BY_DEFAULT:
             return False
         return bool(spectrum.values[0] - 1 <= side[0] and side[-1] <= spectrum.values[-1] + 1)
 

@@ -20,9 +20,8 @@ from .triples import Triples, code_values, concatenate, long_triples
 
 _SUMMARY = "(?i)^((grand )?totals?|sum|mean|average|all):?$"
 _SUMMARY_FAULT = "{} looks like a summary of the other lines; delete it, or give --as-is"
-_TIME = re.compile(
-    r"(1[0-9]|[5-9])[0-9]{8}([0-9]{3}){0,3}(\.[0-9]+)?|(19|20)[0-9]{2}[01][0-9][0-3][0-9]"
-)  # Unix's, or 20240131.
+# A Unix time, or a date such as 20240131.
+_TIME = re.compile(r"(1[0-9]|[5-9])[0-9]{8}([0-9]{3}){0,3}(\.[0-9]+)?|(19|20)[0-9]{2}[01][0-9][0-3][0-9]")
 _WIDE_HINT = "If it has one line per row and one column per item, give --wide."
 _POSITIONS_HINT = "Give the positions, counting from 1, with --row, --column and --value."
 

@@ -131,6 +131,11 @@ class Options:
         return _words(getattr(self, name))
 
     @property
+    def checks_values(self) -> bool:
+        """Whether the values are to be checked for strays and mixed scales. Declared levels leave no doubt."""
+        return not self.as_is and not len(self.declared)
+
+    @property
     def particular(self) -> set[str]:
         """The names of the options given that only some sources take."""
         given = {name for name in OF_SOME_SOURCES if getattr(self, name) is not None}

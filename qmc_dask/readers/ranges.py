@@ -71,9 +71,8 @@ def check_scales(ranges: Ranges, spectrum: Spectrum, has_header: bool, options: 
 def _on_another_scale(ranges: Ranges, low: float, high: float, is_whole: bool) -> np.ndarray:
     span, spans = high - low, ranges.high - ranges.low
     if is_whole and span <= 100:
-        slack: float | np.ndarray = max(
-            span, 3 if np.median(ranges.counts) >= 20 else 10
-        )  # A few answers may not span the scale.
+        least = 3 if np.median(ranges.counts) >= 20 else 10  # A few answers may not span the scale.
+        slack: float | np.ndarray = max(span, least)
         # Groups such as the sexes are coded from 0 or 1. An item that all rate 4 or 5 is narrow too, but is an item.
         is_narrow = (ranges.counts >= 50) & np.isin(ranges.low, (0, 1)) & (spans <= span / 4)
     elif span > 0:

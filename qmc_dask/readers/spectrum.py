@@ -10,12 +10,12 @@ import numpy as np
 
 from ..errors import MAX_LEVELS, InputError
 from ..kernels import assembly
+from ..likelihoods import MOST_LEVELS_BY_DEFAULT
 from .options import Options, spelled
 from .triples import Triples
 
 ENDS = 4  # Of real values, so many are kept at each end. All but one of them could stand apart.
 MOST_STRAYS = 8  # At each end of a scale whose values are all known.
-FEW = 21  # With up to so many distinct values, each would be fitted as a level.
 SKIP = 1.9  # A gap of more than so many steps skips a value.
 EXPECTED = 5  # A gap that should hold so many observations is empty by chance less than once in a hundred.
 
@@ -93,7 +93,7 @@ def check_strays(spectrum: Spectrum, options: Options) -> None:
 
 def warn_of_rare_end(spectrum: Spectrum, options: Options) -> None:
     """A code may also lie next to the scale, as 0 does to 1 to 4. Only its count hints at that: a warning must do."""
-    if not (spectrum.complete and 4 <= len(spectrum.values) <= FEW):
+    if not (spectrum.complete and 4 <= len(spectrum.values) <= MOST_LEVELS_BY_DEFAULT):
         return
     for end, neighbour, next_one in ((0, 1, 2), (-1, -2, -3)):
         count, beside, beyond = spectrum.counts[[end, neighbour, next_one]]
@@ -150,7 +150,7 @@ def _is_far(scale: Spectrum, above: Spectrum, gap: float) -> bool:
     if scale.next_count >= 2 and scale.size >= 20:  # A tail would have thinned out.
         return True
     is_frequent = above.counts.max() >= 2 and above.counts.sum() >= scale.size / 1000
-    tail_spans = 10 if scale.complete and len(scale.values) <= FEW else 1000
+    tail_spans = 10 if scale.complete and len(scale.values) <= MOST_LEVELS_BY_DEFAULT else 1000
     is_past_any_tail = gap >= tail_spans * span and above.counts.sum() < scale.counts.sum() / 2
     return bool(not (above.values % 1).any() and (is_frequent or is_past_any_tail))
 
