@@ -9,8 +9,8 @@ from sklearn.impute import IterativeImputer, KNNImputer
 
 import qmc_dask
 from qmc_dask import synthetic
-from qmc_dask.baseline import bias_rmse
-from qmc_dask.report import diagnose
+from qmc_dask.model.baseline import bias_rmse
+from qmc_dask.model.report import diagnose
 from qmc_dask.sklearn import OrdinalImputer
 
 from .harness import SPLITS, data_option, out_option, read_split, report, timed

@@ -14,9 +14,9 @@ import psutil
 
 import qmc_dask
 from qmc_dask import synthetic
-from qmc_dask.blocks import FAN_IN
-from qmc_dask.clusters import local_cluster
 from qmc_dask.kernels.vectors import padded
+from qmc_dask.parallel.blocks import FAN_IN
+from qmc_dask.parallel.clusters import local_cluster
 
 from .harness import SHAPES, out_option, report
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 import qmc_dask
 from qmc_dask import synthetic
-from qmc_dask.clusters import local_cluster
+from qmc_dask.parallel.clusters import local_cluster
 
 from .harness import data_option, fresh, out_option, peers_at, peers_option, report, shuffled_arrays, timed
 

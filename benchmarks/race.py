@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import qmc_dask
-from qmc_dask.clusters import local_cluster
+from qmc_dask.parallel.clusters import local_cluster
 
 from .harness import (
     data_option,

@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 import qmc_dask
-from qmc_dask import blocks, runners, synthetic
-from qmc_dask.clusters import local_cluster
+from qmc_dask import synthetic
+from qmc_dask.parallel import blocks, runners
+from qmc_dask.parallel.clusters import local_cluster
 
 from .harness import figure, fresh, out_option, peak_mb, report
 

@@ -7,8 +7,9 @@ import click
 import numpy as np
 
 import qmc_dask
-from qmc_dask import outputs, synthetic
-from qmc_dask.runners import serial_blas
+from qmc_dask import synthetic
+from qmc_dask.parallel.runners import serial_blas
+from qmc_dask.store import outputs
 
 from .harness import SHAPES, fresh, median_time, out_option, report, timed
 

@@ -10,8 +10,9 @@ import click
 import numpy as np
 
 import qmc_dask
-from qmc_dask import storage, synthetic
-from qmc_dask.clusters import connect
+from qmc_dask import synthetic
+from qmc_dask.parallel.clusters import connect
+from qmc_dask.store import groups
 
 from .harness import out_option, report
 from .processes import Processes, wait_until
@@ -39,14 +40,14 @@ def check_artefacts(folder):
     opened = 0
     for path in [*folder.glob("job/attempts/*/*.zarr"), *folder.glob("model.zarr")]:
         try:
-            stored = storage.Stored.open(path)
+            stored = groups.Stored.open(path)
             opened += bool([stored.read(name) for name in stored.entries])
         except qmc_dask.StorageError as error:
             if "damaged" in str(error) and path.exists() and "checkpoint" not in path.name:
                 raise
             # A live driver may replace or remove a checkpoint under our eyes. Damage would stay.
             time.sleep(0.5)
-            if "damaged" in str(error) and (path / "zarr.json").exists() and storage.Stored.open(path) == stored:
+            if "damaged" in str(error) and (path / "zarr.json").exists() and groups.Stored.open(path) == stored:
                 raise
     return opened
 

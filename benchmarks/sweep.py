@@ -15,7 +15,7 @@ import scipy.sparse
 
 import qmc_dask
 from qmc_dask import synthetic
-from qmc_dask.clusters import local_cluster
+from qmc_dask.parallel.clusters import local_cluster
 
 from .harness import out_option, report, timed
 

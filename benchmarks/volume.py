@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 import qmc_dask
-from qmc_dask import storage, synthetic
+from qmc_dask import synthetic
 from qmc_dask.kernels.block import join
+from qmc_dask.store import groups
 
 from .harness import SHAPES, fresh, netflix_shaped, out_option, report, timed
 
@@ -94,7 +95,7 @@ def _fit(path, *flags):
         *flags,
     ]
     seconds, _ = timed(subprocess.run, command, check=True, capture_output=True)
-    history = storage.Stored.open(f"{path}.model").meta["history"]
+    history = groups.Stored.open(f"{path}.model").meta["history"]
     each = np.median(np.diff([line["seconds"] for line in history]))
     return {
         "seconds": seconds,

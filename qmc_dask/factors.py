@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .kernels.links import Link
-from .kernels.vectors import Array, pad
+from qmc_dask.kernels.links import Link
+from qmc_dask.kernels.vectors import Array, pad
 
 NOTHING = np.empty((0, 0), np.float32)
 

@@ -10,22 +10,25 @@ from typing import Any
 import numpy as np
 from dask.utils import parse_bytes
 
-from . import ids, likelihoods, locations, readers, storage
-from .axes import Axis
-from .display import say
-from .errors import MAX_RANK, FitError, InputError
-from .ingestion import as_observations
-from .kernels import links
-from .locations import Location, is_location
-from .model import Model, load
-from .observations import Observations
-from .preflight import check_cluster
-from .ranking import Seen
-from .runners import ClusterRunner, choose_runner, serial_blas
-from .solvers import choice
-from .solvers.checkpoints import Checkpoint
-from .solvers.loop import Loop, Outcome
-from .solvers.problem import Problem, Solver, Start, plan
+from qmc_dask.data import ids
+from qmc_dask.data.observations import Observations
+from qmc_dask.display import say
+from qmc_dask.errors import MAX_RANK, FitError, InputError
+from qmc_dask.ingestion import readers
+from qmc_dask.ingestion.pipeline import as_observations
+from qmc_dask.kernels import links
+from qmc_dask.likelihoods import ordinal as likelihoods
+from qmc_dask.model.axes import Axis
+from qmc_dask.model.model import Model, load
+from qmc_dask.model.ranking import Seen
+from qmc_dask.parallel.preflight import check_cluster
+from qmc_dask.parallel.runners import ClusterRunner, choose_runner, serial_blas
+from qmc_dask.solvers import choice
+from qmc_dask.solvers.checkpoints import Checkpoint
+from qmc_dask.solvers.loop import Loop, Outcome
+from qmc_dask.solvers.problem import Problem, Solver, Start, plan
+from qmc_dask.store import groups, locations
+from qmc_dask.store.locations import Location, is_location
 
 
 def fit(
@@ -93,7 +96,7 @@ def fit(
     if checkpoint is not None:
         checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
         locations.check_apart([checkpoint.path], readers.places([data, validation, init]))
-        storage.check_writable(checkpoint.path, "checkpoint", force=True)
+        groups.check_writable(checkpoint.path, "checkpoint", force=True)
     for_data, for_validation = share_options(options, data, validation)
     whole = as_observations(data, runner, progress, **for_data)
     if isinstance(runner, ClusterRunner):
@@ -240,6 +243,6 @@ def _start(earlier: Model | None, data: Observations, forget: bool) -> Start | N
 
 def _inputs(problem: Problem, held_out: Observations | None) -> dict[str, Any]:
     """What a checkpoint must agree with, beside the model's settings."""
-    start = problem.init and storage.Entry.of(problem.init.factors.columns.means).crc32
+    start = problem.init and groups.Entry.of(problem.init.factors.columns.means).crc32
     validation = held_out and held_out.fingerprint
     return {"data": problem.data.fingerprint, "validation": validation, "tol": problem.tol, "init": start}

@@ -7,15 +7,14 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, Tr
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .errors import InputError
-from .fitting import fit
-from .ids import BadCell
-from .ingestion import ingest
-from .metrics import Forecast
-from .readers import Options
-from .readers.options import spelled
-from .readers.spectrum import Spectrum, Strays, check_strays
-from .readers.triples import code_values
+from qmc_dask.data.ids import BadCell
+from qmc_dask.errors import InputError
+from qmc_dask.fitting import fit
+from qmc_dask.ingestion.checks.strays import Spectrum, Strays, check_strays
+from qmc_dask.ingestion.options import Options, spelled
+from qmc_dask.ingestion.pipeline import ingest
+from qmc_dask.ingestion.values import code_values
+from qmc_dask.model.scores import Forecast
 
 
 class _Estimator(BaseEstimator):

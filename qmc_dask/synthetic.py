@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .errors import MAX_DIMENSION, MAX_RANK, InputError
-from .ingestion import STORED_CHUNK
-from .kernels import assembly, products
-from .kernels.block import Block
-from .kernels.dense import largest_entry
-from .kernels.random import choose
-from .kernels.vectors import Array, pad
-from .likelihoods import Ordinal, Probit
-from .locations import Location
-from .observations import Labels, Observations, build
+from qmc_dask.data.observations import Labels, Observations, build
+from qmc_dask.errors import MAX_DIMENSION, MAX_RANK, InputError
+from qmc_dask.ingestion.pipeline import STORED_CHUNK
+from qmc_dask.kernels import assembly, products
+from qmc_dask.kernels.block import Block
+from qmc_dask.kernels.dense import largest_entry
+from qmc_dask.kernels.random import choose
+from qmc_dask.kernels.vectors import Array, pad
+from qmc_dask.likelihoods.ordinal import Ordinal, Probit
+from qmc_dask.store.locations import Location
 
 RATING_THRESHOLDS = (-2.3, -1.43, -0.23, 1.0)
 PAPER_THRESHOLDS = {2: (0.0,), 5: (-0.4, -0.15, 0.15, 0.4)}

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .blocks import Blocks
-from .errors import InputError
-from .ingestion import as_observations
-from .kernels import assembly, links, products
-from .kernels.block import Block
-from .kernels.links import Link
-from .kernels.vectors import Array
-from .likelihoods import Ordinal
-from .runners import choose_runner, serial_blas
+from qmc_dask.errors import InputError
+from qmc_dask.ingestion.pipeline import as_observations
+from qmc_dask.kernels import assembly, links, products
+from qmc_dask.kernels.block import Block
+from qmc_dask.kernels.links import Link
+from qmc_dask.kernels.vectors import Array
+from qmc_dask.likelihoods.ordinal import Ordinal
+from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.parallel.runners import choose_runner, serial_blas
 
 
 def gamma_alpha(likelihood: Ordinal, alpha: float) -> float:

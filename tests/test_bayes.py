@@ -11,7 +11,7 @@ from qmc_dask.kernels import gibbs, links
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.variational import Posterior, RowPrior
 from qmc_dask.kernels.vectors import pad
-from qmc_dask.solvers.priors import canonical
+from qmc_dask.solvers.bayes.priors import canonical
 
 
 @pytest.mark.parametrize(("kind", "cdf"), [(links.PROBIT, special.ndtr), (links.LOGIT, special.expit)])

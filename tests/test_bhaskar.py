@@ -8,8 +8,8 @@ from scipy import special
 
 import qmc_dask
 from qmc_dask import FitError, InputError, LogBarrier, Logit, Probit, ProjectedGradient, fit, synthetic, theory
-from qmc_dask.runners import Runner
-from qmc_dask.solvers import barrier
+from qmc_dask.parallel.runners import Runner
+from qmc_dask.solvers.bhaskar import barrier
 from qmc_dask.solvers.problem import Problem
 
 PAPER = synthetic.paper_likelihood(5)

@@ -17,9 +17,10 @@ from conftest import SOLVERS, dense, identical, triples
 import qmc_dask
 from benchmarks.processes import Processes, wait_until
 from qmc_dask import FitError, InputError, fit, status, submit
-from qmc_dask.blocks import Blocks
-from qmc_dask.clusters import connect, local_cluster
-from qmc_dask.runners import ClusterRunner, Runner
+from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.parallel.clusters import connect, local_cluster
+from qmc_dask.parallel.runners import ClusterRunner, Runner
+from qmc_dask.store import groups
 
 LONG = {"solver": "variational", "rank": 2, "max_iter": 40, "tol": 0.0}
 
@@ -188,7 +189,7 @@ def test_cancel_leaves_a_checkpoint_to_resume(client, store, direct, tmp_path):
     assert submit(store, tmp_path / "m.zarr", job=tmp_path / "job", **LONG)["attempt"] == 1
     qmc_dask.cancel(tmp_path / "job")
     stopped = status(tmp_path / "job", wait=True, timeout=30)
-    saved = qmc_dask.storage.Stored.open(tmp_path / "job/attempts/0001/checkpoint.zarr")
+    saved = groups.Stored.open(tmp_path / "job/attempts/0001/checkpoint.zarr")
     assert (stopped["state"], stopped["iteration"]) == ("cancelled", len(saved.meta["history"]))
     assert not (tmp_path / "m.zarr").exists()
     submit(store, tmp_path / "m.zarr", job=tmp_path / "job", **LONG)

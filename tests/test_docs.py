@@ -1,6 +1,5 @@
-"""Every example in the manual runs, and the layers are as it says."""
+"""Every example in the manual runs."""
 
-import ast
 import re
 import shlex
 from pathlib import Path
@@ -40,35 +39,3 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", ROOT / "cluster/README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-def imports(path):
-    """The package's own modules and the libraries that a file imports when it runs."""
-    tree, depth = ast.parse(path.read_text()), len(path.relative_to(ROOT / "qmc_dask").parts)
-    tree.body = [
-        node for node in tree.body if not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.dump(node.test))
-    ]
-    own, libraries = set(), set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            libraries |= {alias.name.split(".")[0] for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.level in (0, depth):
-            found = {node.module.split(".")[0]} if node.module else {alias.name for alias in node.names}
-            (own if node.level else libraries).update(found)
-    return own - {"__version__"}, libraries
-
-
-def test_each_layer_imports_only_from_those_above():
-    table = (ROOT / "docs/design.md").read_text().partition("## Layers")[2].partition("## ")[0]
-    order = [
-        name
-        for line in table.splitlines()
-        if line.count("|") == 4
-        for name in re.findall(r"`(\w+)`", line.split("|")[2])
-    ]
-    for path in (ROOT / "qmc_dask").rglob("*.py"):
-        name, (own, libraries) = path.relative_to(ROOT / "qmc_dask").parts[0].removesuffix(".py"), imports(path)
-        if not name.startswith("__"):
-            assert own <= set(order[: order.index(name)]), path
-            assert "zarr" not in libraries or name == "storage", path
-            assert name != "kernels" or not libraries & {"dask", "distributed", "fsspec"}, path

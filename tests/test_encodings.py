@@ -10,7 +10,7 @@ from conftest import triples
 
 import qmc_dask
 from qmc_dask import InputError, ingest
-from qmc_dask.readers import text
+from qmc_dask.ingestion import text
 
 NAMES = [
     ("cp1252", ["José", "Zoë", "Müller"]),

@@ -8,7 +8,7 @@ import pytest
 from conftest import triples
 
 from qmc_dask import InputError
-from qmc_dask.readers import text
+from qmc_dask.ingestion import text
 
 
 def lines(records):

@@ -17,9 +17,10 @@ import pytest
 from conftest import QUICK, triples
 
 import qmc_dask
-from qmc_dask import Observations, QMCError, StorageError, ingest, shelf
-from qmc_dask.credentials import redact
+from qmc_dask import Observations, QMCError, StorageError, ingest
+from qmc_dask.ingestion import spill as shelf
 from qmc_dask.jobs import settings
+from qmc_dask.store.credentials import redact
 
 
 def snapshot():
@@ -150,7 +151,7 @@ def test_the_new_generation_is_on_disk_before_the_old_one_goes(tmp_path, ratings
 def test_any_character_may_be_in_a_path(cli, ratings, name, monkeypatch):
     Path(name).mkdir()
     monkeypatch.chdir(name)
-    monkeypatch.setattr("qmc_dask.ingestion.HELD", 0)
+    monkeypatch.setattr("qmc_dask.ingestion.pipeline.HELD", 0)
     Path(f"{name}.csv").write_text(ratings.to_csv(index=False))
     assert triples(ingest("*.csv", f"{name}.zarr")) == triples(Observations.open(f"{name}.zarr")) == triples(ratings)
     cli("fit", f"{name}.csv", f"{name}.model", *QUICK)

@@ -15,7 +15,7 @@ import sparse
 from conftest import triples
 
 from qmc_dask import InputError, ingest
-from qmc_dask.readers import text
+from qmc_dask.ingestion import text
 
 LINES = [(1, 31, 4), (1, 52, 3.5), (7, 31, 2), (7, 600, 5), (12, 52, 1), (12, 600, 4)]
 CLEAN = {(str(row), str(column)): value for row, column, value in LINES}
@@ -307,7 +307,7 @@ def test_frames_with_unusual_columns():
 
 def test_wide_tables_without_ids_are_numbered_across_pieces(read, monkeypatch):
     monkeypatch.setattr(text, "PIECE_BYTES", 200)
-    monkeypatch.setattr("qmc_dask.survey.PIECE", 10)
+    monkeypatch.setattr("qmc_dask.ingestion.scan.PIECE", 10)
     matrix = np.random.default_rng(0).integers(1, 6, (90, 4))
     assert triples(read(pd.DataFrame(matrix).to_csv(header=False, index=False), wide=True)) == triples(ingest(matrix))
 
@@ -394,10 +394,10 @@ def test_any_table_in_any_layout_order_and_pieces(tmp_path, layout, seed):
         makers = {"pandas": frame.copy, "arrow": lambda: pa.table(frame), "dask": lambda: dd.from_pandas(frame, pieces)}
         source = makers.get(layout, lambda: (frame["user"], frame["item"], frame["rating"]))()
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("survey.PIECE", "ingestion.STORED_CHUNK", "ingestion.MEMORY_CHUNK"):
-            patch.setattr(f"qmc_dask.{name}", 8)
+        for name in ("scan.PIECE", "pipeline.STORED_CHUNK", "pipeline.MEMORY_CHUNK"):
+            patch.setattr(f"qmc_dask.ingestion.{name}", 8)
         patch.setattr(text, "PIECE_BYTES", 160)
-        patch.setattr("qmc_dask.ingestion.HELD", seed % 3)
+        patch.setattr("qmc_dask.ingestion.pipeline.HELD", seed % 3)
         assert triples(ingest(source, folder / "out.zarr" if stored else None, wide=wide, as_is=True)) == table
 
 
@@ -474,7 +474,7 @@ def test_partitioned_text_is_refused(tmp_path):
 
 
 def test_a_large_row_group_is_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr("qmc_dask.readers.parquet.PIECE", 2)
+    monkeypatch.setattr("qmc_dask.ingestion.formats.parquet.PIECE", 2)
     frame = pd.DataFrame(LINES, columns=["user", "item", "rating"])
     frame.to_parquet(tmp_path / "good.parquet")
     frame.assign(user=[*"abcd", "", "f"]).to_parquet(tmp_path / "bad.parquet")

@@ -9,7 +9,7 @@ import pytest
 from released.write import FINISHED, FITS, JOB, PLACE, STOPPED, contents, fit, results
 
 import qmc_dask
-from qmc_dask.clusters import local_cluster
+from qmc_dask.parallel.clusters import local_cluster
 
 
 @pytest.fixture(scope="module", params=["version-1"])

@@ -12,7 +12,7 @@ from conftest import identical
 from moto.server import ThreadedMotoServer
 
 import qmc_dask
-from qmc_dask.clusters import connect
+from qmc_dask.parallel.clusters import connect
 
 SECRET = "dummy-secret-key"
 
@@ -58,7 +58,7 @@ def flags(bucket, tmp_path_factory):
 
 
 def test_ingest_fit_submit_and_predict_on_s3_over_tls(bucket, flags, parts, cli, monkeypatch):
-    monkeypatch.setattr("qmc_dask.readers.text.PIECE_BYTES", 30_000)  # So that workers read ranges of the file.
+    monkeypatch.setattr("qmc_dask.ingestion.text.PIECE_BYTES", 30_000)  # So that workers read ranges of the file.
     quick = "--solver=variational", "--rank=2", "--max-iter=4"
     parts[0].to_frame().to_csv(f"{bucket}/ratings.csv", index=False)
     cli("ingest", f"{bucket}/ratings.csv", f"{bucket}/data.zarr", *flags)
@@ -90,7 +90,7 @@ def test_each_attempt_on_s3_gets_its_own_folder(bucket, monkeypatch):
 
 
 def test_a_client_with_no_certificate_is_refused(flags, parts, cli, monkeypatch):
-    monkeypatch.setattr("qmc_dask.clusters.CONNECT_SECONDS", 1)
+    monkeypatch.setattr("qmc_dask.parallel.clusters.CONNECT_SECONDS", 1)
     parts[0].save("data.zarr")
     for given in (flags[:2], flags[:4]):
         assert "Cannot connect" in cli("fit", "data.zarr", "m.zarr", *given, fails=True)

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import qmc_dask
-from qmc_dask import RTRMC, fit, likelihoods, synthetic
+from qmc_dask import RTRMC, fit, synthetic
 from qmc_dask.kernels.vectors import pad
-from qmc_dask.runners import Runner
-from qmc_dask.solvers import grassmann
+from qmc_dask.likelihoods import ordinal as likelihoods
+from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.problem import Problem
-from qmc_dask.solvers.projection import Point, State
+from qmc_dask.solvers.rtrmc import grassmann
+from qmc_dask.solvers.rtrmc.cost import Point, State
 
 
 def error(generated, rank, solver="rtrmc"):

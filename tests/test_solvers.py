@@ -7,7 +7,7 @@ from conftest import SOLVERS, dense, identical
 
 import qmc_dask
 from qmc_dask import Checkpoint, FitError, Gaussian, InputError, Probit, StorageError, fit, synthetic
-from qmc_dask.baseline import bias_rmse
+from qmc_dask.model.baseline import bias_rmse
 
 
 @pytest.mark.parametrize("likelihood", ["probit", "logit", "gaussian"])

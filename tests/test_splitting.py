@@ -60,7 +60,7 @@ def test_validation_on_a_store_gives_the_model_that_it_gives_in_memory(
 
 
 def test_validation_on_a_store_still_streams(tmp_path, monkeypatch):
-    for name in ("synthetic.STORED_CHUNK", "observations.BLOCK_SIZE", "solvers.problem.BLOCK_SIZE"):
+    for name in ("synthetic.STORED_CHUNK", "data.observations.BLOCK_SIZE", "solvers.problem.BLOCK_SIZE"):
         monkeypatch.setattr(f"qmc_dask.{name}", 40_000)
     data = synthetic.low_rank(4000, 500, 2, p=0.9, noise=0.1, path=tmp_path / "data.zarr").data
     options = {"rank": 2, "solver": "variational", "max_iter": 1, "threads": 1, "memory_limit": "15MB"}

@@ -13,7 +13,8 @@ import zarr
 from conftest import triples
 
 import qmc_dask
-from qmc_dask import Observations, StorageError, storage
+from qmc_dask import Observations, StorageError
+from qmc_dask.store import groups
 
 
 @pytest.fixture
@@ -61,10 +62,8 @@ def test_a_newer_format_is_refused(store):
 @pytest.mark.parametrize("fresh", [True, False])
 def test_a_killed_ingest_leaves_no_store_and_spares_an_older_one(store, generated, fresh):
     target = store.with_name("new.zarr") if fresh else store
-    code = (
-        "import os, sys, qmc_dask.storage as s; s.Draft.publish = lambda *_: os._exit(9); from qmc_dask import ingest; "
-    )
-    code += "ingest(([1, 2], [1, 1], [1, 2]), sys.argv[1], force=True)"
+    code = "import os, sys, qmc_dask.store.groups as s; s.Draft.publish = lambda *_: os._exit(9); "
+    code += "from qmc_dask import ingest; ingest(([1, 2], [1, 1], [1, 2]), sys.argv[1], force=True)"
     assert subprocess.run([sys.executable, "-c", code, target]).returncode == 9
     assert not target.exists() if fresh else triples(Observations.open(target)) == triples(generated.data)
     assert len(qmc_dask.ingest(([1, 2], [1, 1], [1, 2]), target, force=True)) == 2
@@ -95,16 +94,16 @@ def test_a_mistyped_path_creates_nothing(tmp_path):
 def test_of_two_writers_one_wins_whole(tmp_path):
     for force, winner in [(False, 1), (True, 2)]:
         with (
-            storage.Draft(tmp_path / "x", "model", force) as first,
-            storage.Draft(tmp_path / "x", "model", force) as second,
+            groups.Draft(tmp_path / "x", "model", force) as first,
+            groups.Draft(tmp_path / "x", "model", force) as second,
         ):
             first.write("a", np.array([1]))
             second.write("a", np.array([2]))
-            storage.check_writable(tmp_path / "x", "model", force)
+            groups.check_writable(tmp_path / "x", "model", force)
             first.publish({})
             with nullcontext() if force else pytest.raises(StorageError, match="exists"):
                 second.publish({})
-        assert storage.Stored.open(tmp_path / "x").read("a") == winner
+        assert groups.Stored.open(tmp_path / "x").read("a") == winner
         assert (len(list(tmp_path.iterdir())), len(list((tmp_path / "x").iterdir()))) == (1, 2)
 
 
@@ -133,7 +132,7 @@ def test_split_keeps_ids_and_levels_and_loses_nothing(store, generated, tmp_path
 def test_large_files_pass_through_a_store_that_is_then_removed(tmp_path, generated, monkeypatch):
     generated.data.to_frame().to_csv(tmp_path / "a.csv", index=False)
     (scratch := tmp_path / "scratch").mkdir()
-    monkeypatch.setattr("qmc_dask.ingestion.LARGE_FILES", 1000)
+    monkeypatch.setattr("qmc_dask.ingestion.pipeline.LARGE_FILES", 1000)
     monkeypatch.setattr("tempfile.tempdir", str(scratch))
     model = qmc_dask.fit(tmp_path / "a.csv", solver="variational", max_iter=2)
     assert len(list(scratch.iterdir())) == 1

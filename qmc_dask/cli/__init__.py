@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
-from .. import __version__
-from ..errors import QMCError
+from qmc_dask import __version__
+from qmc_dask.errors import QMCError
+
 from . import data, demo, fitting, using
 
 
@@ -34,7 +35,7 @@ class Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(141)
         except (QMCError, OSError, MemoryError, ImportError) as error:
-            from ..credentials import redact
+            from qmc_dask.store.credentials import redact
 
             raise click.ClickException(redact(str(error)) or type(error).__name__) from error
         except KeyboardInterrupt:

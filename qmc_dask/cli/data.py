@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from ..errors import InputError
+from qmc_dask.errors import InputError
+
 from . import options
 from .options import Group, flag
 
@@ -19,7 +20,7 @@ from .options import Group, flag
 @options.progress
 def ingest(sources: tuple[str, ...], store: str, force: bool, progress: bool, **given: Any) -> None:
     """Read files, folders, globs or URLs into a store."""
-    from ..ingestion import ingest
+    from qmc_dask.ingestion.pipeline import ingest
 
     with options.running(given) as where:
         data = ingest(list(sources), store, force=force, progress=progress, **where, **options.reading.take(given))
@@ -35,11 +36,12 @@ def ingest(sources: tuple[str, ...], store: str, force: bool, progress: bool, **
 @options.reading
 def info(path: str, as_json: bool, graph: bool, **given: Any) -> None:
     """Describe data or a model."""
-    from .. import storage, theory
-    from ..ingestion import as_observations
-    from ..model import load
+    from qmc_dask import theory
+    from qmc_dask.ingestion.pipeline import as_observations
+    from qmc_dask.model.model import load
+    from qmc_dask.store import groups
 
-    if storage.is_stored(path) and storage.Stored.open(path).kind == "model":
+    if groups.is_stored(path) and groups.Stored.open(path).kind == "model":
         if options.reading.take(given):
             raise InputError("It is a model, so the options that say how to read data can have no effect.")
         return options.show(load(path).summary(), as_json)
@@ -61,12 +63,13 @@ def info(path: str, as_json: bool, graph: bool, **given: Any) -> None:
 @options.force
 def split(data: str, train: str, held_out: str, force: bool, **given: Any) -> None:
     """Split data at random into two stores."""
-    from .. import locations, readers, storage
-    from ..ingestion import as_observations
+    from qmc_dask.ingestion import readers
+    from qmc_dask.ingestion.pipeline import as_observations
+    from qmc_dask.store import groups, locations
 
     locations.check_apart([train, held_out], readers.places(data))
     for path in (train, held_out):
-        storage.check_writable(path, "store", force)
+        groups.check_writable(path, "store", force)
     observations = as_observations(data, progress=True, **options.reading.take(given))
     chosen = {name: given[name] for name in ("test", "seed") if given[name] is not None}
     parts = observations.split(paths=(train, held_out), force=force, **chosen)
@@ -91,7 +94,8 @@ def _generator(name: str, summary: str, *flags: click.Option) -> None:
     @group
     @options.force
     def command(out: str, force: bool, **given: Any) -> None:
-        from .. import likelihoods, synthetic
+        from qmc_dask import synthetic
+        from qmc_dask.likelihoods import ordinal as likelihoods
 
         chosen = group.take(given)
         if name == "quantized":

@@ -11,10 +11,11 @@ import click
 @click.option("--n-observations", type=int, default=1_000_000, show_default=True)
 def demo(workers: int, n_observations: int) -> None:
     """Generate ratings, ingest them, fit on a local cluster, and compare with a baseline."""
-    from .. import clusters, synthetic
-    from ..baseline import bias_rmse
-    from ..fitting import fit
-    from ..ingestion import ingest
+    from qmc_dask import synthetic
+    from qmc_dask.fitting import fit
+    from qmc_dask.ingestion.pipeline import ingest
+    from qmc_dask.model.baseline import bias_rmse
+    from qmc_dask.parallel import clusters
 
     click.echo("The first run also compiles the kernels, which takes some seconds.", err=True)
     side = int((n_observations * 18) ** 0.5)

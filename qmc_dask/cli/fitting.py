@@ -35,15 +35,16 @@ def fit(
     **given: Any,
 ) -> None:
     """Fit a model to DATA, a store or raw files. If it is interrupted, run it again to resume."""
-    from .. import locations, readers, storage
-    from ..fitting import fit
-    from ..solvers.checkpoints import Checkpoint
+    from qmc_dask.fitting import fit
+    from qmc_dask.ingestion import readers
+    from qmc_dask.solvers.checkpoints import Checkpoint
+    from qmc_dask.store import groups, locations
 
     arguments = options.fit_arguments(given)
     kept = Checkpoint(checkpoint or f"{locations.locate(model)}.checkpoint", final=checkpoint is not None)
     # A model may replace the one that it started from, which is its own earlier version.
     locations.check_apart([model, kept.path], readers.places([*data, arguments.get("validation")]))
-    storage.check_writable(model, "model", force)
+    groups.check_writable(model, "model", force)
     kept.every = kept.every if checkpoint_every is None else checkpoint_every
     with options.running(given) as where:
         fitted = fit(
@@ -67,7 +68,7 @@ def submit(
     data: tuple[str, ...], model: str, job: str, checkpoint_every: float | None, force: bool, **given: Any
 ) -> None:
     """Start a fit on a cluster and return at once. Submit it again to resume it."""
-    from .. import jobs
+    from qmc_dask import jobs
 
     if not options.remote.take(given):
         raise click.UsageError("Give --scheduler or --scheduler-file.")
@@ -85,7 +86,7 @@ def submit(
 @click.option("--timeout", type=float, metavar="SECONDS", help="Wait no longer than this.")
 def status(job: str, as_json: bool, wait: bool, timeout: float | None) -> None:
     """Show a job's state: queued, running, done, failed, cancelled or lost."""
-    from .. import jobs
+    from qmc_dask import jobs
 
     report = jobs.status(job, wait, timeout)
     options.show(report, as_json)
@@ -97,7 +98,7 @@ def status(job: str, as_json: bool, wait: bool, timeout: float | None) -> None:
 @click.argument("job")
 def cancel(job: str) -> None:
     """Stop a job after its current iteration, leaving a checkpoint."""
-    from .. import jobs
+    from qmc_dask import jobs
 
     jobs.cancel(job)
     options.show(jobs.status(job, wait=True, timeout=5))

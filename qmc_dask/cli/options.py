@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..errors import InputError
+from qmc_dask.errors import InputError
 
 
 class Group:
@@ -103,9 +103,9 @@ def model_options(command: Callable[..., Any]) -> Any:
 
 def fit_arguments(given: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `fit`, with solver and likelihood objects built from their flags."""
-    from .. import likelihoods
-    from ..readers.options import number
-    from ..solvers import choice
+    from qmc_dask.ingestion.options import number
+    from qmc_dask.likelihoods import ordinal as likelihoods
+    from qmc_dask.solvers import choice
 
     arguments = fitting.take(given) | reading.take(given)
     if options := solver.take(given):
@@ -129,7 +129,7 @@ def fit_arguments(given: dict[str, Any]) -> dict[str, Any]:
 @contextmanager
 def running(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Start or reach the cluster that the flags ask for, and give the arguments that say where tasks run."""
-    from .. import clusters
+    from qmc_dask.parallel import clusters
 
     here, there = local.take(given), remote.take(given)
     if len(here) + bool(there) > 1:
@@ -144,7 +144,7 @@ def running(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def show(facts: dict[str, Any], as_json: bool = False) -> None:
-    from ..display import brief
+    from qmc_dask.display import brief
 
     width = max(map(len, facts))
     lines = (f"{name:<{width}}  {brief(value)}" for name, value in facts.items() if value is not None)

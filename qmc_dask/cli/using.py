@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from ..errors import InputError
+from qmc_dask.errors import InputError
+
 from . import options
 
 count = click.option("-n", type=int, default=10, show_default=True, help="How many for each.")
@@ -37,7 +38,7 @@ def evaluate(
     **given: Any,
 ) -> None:
     """Measure a model's errors on held-out data."""
-    from ..model import load
+    from qmc_dask.model.model import load
 
     errors = load(model).evaluate(
         data, top=top, seen=_left_out(seen, include_seen), relevant=relevant, **options.reading.take(given)
@@ -54,8 +55,8 @@ def evaluate(
 @options.force
 def predict(model: str, pairs: str, out: str | None, proba: bool, force: bool, **given: Any) -> None:
     """Predict the value of each (row, column) in PAIRS."""
-    from .. import outputs
-    from ..model import load
+    from qmc_dask.model.model import load
+    from qmc_dask.store import outputs
 
     outputs.check_file(out, force, [model, pairs])
     outputs.write_batches(load(model).predict_batches(pairs, proba, **options.reading.take(given)), out)
@@ -84,10 +85,10 @@ def recommend(
     **files: str | None,
 ) -> None:
     """List each row's best columns, leaving out those that it has in DATA."""
-    from .. import locations, outputs
-    from ..ingestion import without_options
-    from ..model import load
-    from ..readers.lists import read_ids
+    from qmc_dask.ingestion.id_lists import read_ids
+    from qmc_dask.ingestion.pipeline import without_options
+    from qmc_dask.model.model import load
+    from qmc_dask.store import locations, outputs
 
     outputs.check_file(out, force, [model, data, new, *(path for path in files.values() if path != "-")])
     locations.check_apart([out], ["/dev/stdin"] if "-" in files.values() else [])
@@ -107,8 +108,9 @@ def recommend(
 @options.force
 def similar(model: str, ids: tuple[str, ...], n: int, axis: str, out: str | None, force: bool) -> None:
     """List the nearest columns, or rows, to each ID."""
-    from .. import outputs, recommending
-    from ..model import load
+    from qmc_dask.model import recommend as recommending
+    from qmc_dask.model.model import load
+    from qmc_dask.store import outputs
 
     outputs.check_file(out, force, [model])
     outputs.write_batches([recommending.similar(load(model), list(ids), n, axis)], out)
@@ -124,7 +126,7 @@ def similar(model: str, ids: tuple[str, ...], n: int, axis: str, out: str | None
 @options.progress
 def complete(table: str, out: str | None, expected: bool, force: bool, progress: bool, **given: Any) -> None:
     """Fill in the blanks of a wide table, and keep the rest as it is."""
-    from ..completion import complete
+    from qmc_dask.tables.complete import complete
 
     with options.running(given) as where:
         complete(table, out, expected=expected, force=force, progress=progress, **where, **options.fit_arguments(given))
@@ -138,9 +140,9 @@ def complete(table: str, out: str | None, expected: bool, force: bool, progress:
 @options.force
 def report(model: str, data: str | None, out: str | None, force: bool, **given: Any) -> None:
     """Write an HTML page about a model, and its errors on held-out DATA."""
-    from .. import locations
-    from ..model import load
-    from ..report import write_report
+    from qmc_dask.model.model import load
+    from qmc_dask.model.report import write_report
+    from qmc_dask.store import locations
 
     locations.check_apart([out], [model])
     write_report(load(model), out, data, force=force, **options.reading.take(given))

@@ -7,10 +7,12 @@ from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
-from .. import locations, readers, storage
-from ..credentials import redact
-from ..errors import InputError, StorageError
-from ..locations import Location
+from qmc_dask.errors import InputError, StorageError
+from qmc_dask.ingestion import readers
+from qmc_dask.store import groups, locations
+from qmc_dask.store.credentials import redact
+from qmc_dask.store.locations import Location
+
 from .folder import ACTIVE, LEASE, VERSION, Folder
 
 
@@ -47,9 +49,10 @@ def submit(
     """
     import distributed
 
-    from ..clusters import connect
-    from ..preflight import check_cluster, check_workers_write
-    from ..runners import ClusterRunner, choose_runner
+    from qmc_dask.parallel.clusters import connect
+    from qmc_dask.parallel.preflight import check_cluster, check_workers_write
+    from qmc_dask.parallel.runners import ClusterRunner, choose_runner
+
     from . import settings
     from .driver import drive
 
@@ -58,7 +61,7 @@ def submit(
     folder, wanted = Folder(settings.place(job, "job folder")), settings.describe(data, model, options)
     inputs = readers.places([data, options.get("validation")])
     locations.check_apart([model, f"{folder.url}/job.json", f"{folder.url}/attempts"], inputs)
-    stores = [storage.Stored.open(url, "store").folder for url in wanted["data"] if storage.is_stored(url)]
+    stores = [groups.Stored.open(url, "store").folder for url in wanted["data"] if groups.is_stored(url)]
     if _is_resumed(folder, wanted) and status(job)["state"] == "done" and locations.names_in(wanted["model"]):
         return status(job)
     with ExitStack() as stack:
@@ -67,7 +70,7 @@ def submit(
             raise InputError("A job needs a cluster: give scheduler= or client=.")
         check_cluster(runner, *(f"{store}/zarr.json" for store in stores))
         if folder.read("job.json") is None:
-            storage.check_target(model, "model", force)
+            groups.check_target(model, "model", force)
             folder.create("job.json", wanted | {"version": VERSION, "id": uuid.uuid4().hex, "slots": runner.slots()})
             _is_resumed(folder, wanted)  # Another submitter may have been first.
         check_cluster(runner, f"{folder.url}/job.json")

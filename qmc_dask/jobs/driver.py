@@ -9,16 +9,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from .. import locations, readers, storage
-from ..credentials import redact
-from ..display import brief
-from ..errors import QMCError
-from ..fitting import fit, share_options
-from ..ingestion import ingest
-from ..locations import is_location
-from ..observations import Observations
-from ..runners import ClusterRunner
-from ..solvers.checkpoints import Checkpoint
+from qmc_dask.data.observations import Observations
+from qmc_dask.display import brief
+from qmc_dask.errors import QMCError
+from qmc_dask.fitting import fit, share_options
+from qmc_dask.ingestion import readers
+from qmc_dask.ingestion.pipeline import ingest
+from qmc_dask.parallel.runners import ClusterRunner
+from qmc_dask.solvers.checkpoints import Checkpoint
+from qmc_dask.store import groups, locations
+from qmc_dask.store.credentials import redact
+from qmc_dask.store.locations import is_location
+
 from . import settings
 from .folder import HEARTBEAT, Folder
 
@@ -126,10 +128,10 @@ class Attempt:
     def _is_published(self) -> bool:
         """Whether an earlier attempt saved the model, and died before it could say so."""
         target = self.job["model"]
-        settings = storage.Stored.open(target, "model").meta["settings"] if storage.is_published(target) else {}
+        settings = groups.Stored.open(target, "model").meta["settings"] if groups.is_published(target) else {}
         if settings.get("job") == self.job["id"]:
             return True
-        storage.check_writable(target, "model", self.submission["force"])
+        groups.check_writable(target, "model", self.submission["force"])
         return False
 
     def _own(self, name: str) -> str:

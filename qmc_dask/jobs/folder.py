@@ -14,10 +14,10 @@ import platform
 import time
 from typing import Any, NamedTuple
 
-from .. import locations, storage
-from ..credentials import redact
-from ..errors import StorageError
-from ..locations import Location
+from qmc_dask.errors import StorageError
+from qmc_dask.store import groups, locations
+from qmc_dask.store.credentials import redact
+from qmc_dask.store.locations import Location
 
 VERSION = 1
 HEARTBEAT = 1.0  # Seconds between a driver's writes of its status.
@@ -77,7 +77,7 @@ class Folder(NamedTuple):
     def newest(self, name: str) -> str | None:
         """The newest published store or checkpoint of this name, from any attempt."""
         urls = (f"{self.url}/{attempt}/{name}" for attempt in self.attempts())
-        return next(filter(storage.is_published, urls), None)
+        return next(filter(groups.is_published, urls), None)
 
     def is_cancelled(self, key: str) -> bool:
         return self.read("cancel.json") == {"key": key}

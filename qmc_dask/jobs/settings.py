@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import likelihoods, locations, readers, storage
-from ..credentials import has_credentials
-from ..errors import InputError
-from ..locations import Location, is_location
-from ..readers import listing
-from ..solvers import choice
-from ..solvers.problem import Solver
+from qmc_dask.errors import InputError
+from qmc_dask.ingestion import listing, readers
+from qmc_dask.likelihoods import ordinal as likelihoods
+from qmc_dask.solvers import choice
+from qmc_dask.solvers.problem import Solver
+from qmc_dask.store import groups, locations
+from qmc_dask.store.credentials import has_credentials
+from qmc_dask.store.locations import Location, is_location
 
 READING = {field.name for field in fields(readers.Options)}
 FITTING = {"rank", "solver", "likelihood", "max_iter", "tol", "seed", "validation", "init", "memory_limit"}
@@ -36,7 +37,7 @@ def place(location: Any, what: str) -> str:
 def describe(data: Any, model: Location, options: dict[str, Any]) -> dict[str, Any]:
     """What makes two submissions the same job."""
     sources = [place(source, "data") for source in (data if isinstance(data, list) else [data])]
-    raw = (file for url in sources if not storage.is_stored(url) for file in listing.expand(url))
+    raw = (file for url in sources if not groups.is_stored(url) for file in listing.expand(url))
     return {
         "data": sources,
         "model": place(model, "model"),

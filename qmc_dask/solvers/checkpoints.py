@@ -4,11 +4,13 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from .. import locations, records, storage
-from ..credentials import redact
-from ..errors import StorageError
-from ..factors import Factors
-from ..locations import Location
+from qmc_dask.errors import StorageError
+from qmc_dask.factors import Factors
+from qmc_dask.store import groups, locations
+from qmc_dask.store.credentials import redact
+from qmc_dask.store.locations import Location
+
+from . import schema
 from .problem import Problem, Solver
 
 
@@ -55,9 +57,9 @@ class Checkpoint:
         """What was saved, on the split into tasks that it was saved with."""
         self.due = time.monotonic() + self.every
         url = locations.locate(self.source or self.path)
-        if not storage.is_published(url):
+        if not groups.is_published(url):
             return problem, None
-        stored = storage.Stored.open(url, "checkpoint")
+        stored = groups.Stored.open(url, "checkpoint")
         meta = stored.meta
         if changed := [name for name, value in settings.items() if meta["settings"].get(name) != value]:
             raise StorageError(
@@ -65,15 +67,15 @@ class Checkpoint:
                 "Remove it to start afresh, or choose another path."
             )
         problem = replace(problem, bounds=meta["bounds"])
-        state = records.read(stored, solver.state_type, "state", problem.spread)
-        best = records.read(stored, Best, "best") if "best.loss" in meta["numbers"] else None
+        state = schema.read(stored, solver.state_type, "state", problem.spread)
+        best = schema.read(stored, Best, "best") if "best.loss" in meta["numbers"] else None
         return problem, Progress(state, meta["history"], meta["converged"], best)
 
     def save(self, problem: Problem, progress: Progress, settings: dict[str, Any]) -> None:
         started = time.monotonic()
-        with storage.Draft(self.path, "checkpoint", force=True) as draft:
-            numbers = records.write(draft, progress.state, "state")
-            numbers |= records.write(draft, progress.best, "best") if progress.best else {}
+        with groups.Draft(self.path, "checkpoint", force=True) as draft:
+            numbers = schema.write(draft, progress.state, "state")
+            numbers |= schema.write(draft, progress.best, "best") if progress.best else {}
             loop = {"history": progress.history, "converged": progress.converged}
             draft.publish({"settings": settings, "bounds": problem.bounds, "numbers": numbers} | loop)
         # However slow the storage, saving takes at most a fifth of the time.

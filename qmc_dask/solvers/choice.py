@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import Any
 
-from ..errors import InputError
-from ..observations import Observations
+from qmc_dask.data.observations import Observations
+from qmc_dask.errors import InputError
+
 from .problem import Solver
 
 CLASSES = {
@@ -36,8 +37,8 @@ def choose(solver: Any, data: Observations, rank: int | None) -> Solver:
     """By the size of the problem and never by the clock, so that every machine chooses alike."""
     if (chosen := named(solver)) is not None:
         return chosen
-    from .gibbs import Gibbs
-    from .variational import Variational
+    from .bayes.gibbs import Gibbs
+    from .bayes.variational import Variational
 
     width = (rank or Gibbs().choose_rank(data)) + 2
     work = (data.n_observations + 10 * sum(data.shape)) * max(width, width**2 / 32)

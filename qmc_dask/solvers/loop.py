@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from .. import memory, storage
-from ..blocks import Blocks
-from ..credentials import redact
-from ..display import progress_bar, say
-from ..errors import FitError, InputError
-from ..factors import Factors
+from qmc_dask.display import progress_bar, say
+from qmc_dask.errors import FitError, InputError
+from qmc_dask.factors import Factors
+from qmc_dask.parallel import memory
+from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.store import groups
+from qmc_dask.store.credentials import redact
+
 from .checkpoints import Best, Checkpoint, Progress
 from .problem import Problem, Solver, task_count
 
@@ -117,7 +119,7 @@ class Loop:
         if not all(math.isfinite(side.means.sum(dtype=float)) for side in factors[:2]):
             raise FitError("The fit broke down: its factors are not finite. Check any sigma or thresholds given.")
         if stored := self.problem.data.stored:
-            storage.require_current(stored.url, stored.generation)
+            groups.require_current(stored.url, stored.generation)
         reason = converged or ("stopped by the callback" if stopped else f"reached max_iter={self.max_iter}")
         if best and best.iteration < len(history):
             reason += f"; iteration {best.iteration} of {len(history)} validated best"

@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 
-from ..blocks import Blocks
-from ..factors import Side
-from ..kernels import links, products
-from ..kernels.block import Block
-from ..kernels.links import Link, ThresholdTerms
-from ..kernels.vectors import Array, pad
-from ..likelihoods import Ordinal
+from qmc_dask.factors import Side
+from qmc_dask.kernels import links, products
+from qmc_dask.kernels.block import Block
+from qmc_dask.kernels.links import Link, ThresholdTerms
+from qmc_dask.kernels.vectors import Array, pad
+from qmc_dask.likelihoods.ordinal import Ordinal
+from qmc_dask.parallel.blocks import Blocks
+
 from .problem import Problem
 
 

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..blocks import Blocks
-from ..errors import FitError, InputError
-from ..factors import Factors
-from ..kernels.block import Block
-from ..kernels.links import GAUSSIAN, Link
-from ..kernels.vectors import Array
-from ..likelihoods import Likelihood
-from ..observations import BLOCK_SIZE, Observations, even_cuts
-from ..runners import Runner
+from qmc_dask.data.observations import BLOCK_SIZE, Observations, even_cuts
+from qmc_dask.errors import FitError, InputError
+from qmc_dask.factors import Factors
+from qmc_dask.kernels.block import Block
+from qmc_dask.kernels.links import GAUSSIAN, Link
+from qmc_dask.kernels.vectors import Array
+from qmc_dask.likelihoods.ordinal import Likelihood
+from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.parallel.runners import Runner
 
 T = TypeVar("T")
 LEAST_TASK = 5_000  # Observations. With fewer, another task costs more than it saves.

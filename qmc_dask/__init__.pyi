@@ -1,0 +1,29 @@
+from . import sklearn as sklearn
+from . import synthetic as synthetic
+from . import theory as theory
+from .data.observations import Observations as Observations
+from .errors import FitError as FitError
+from .errors import InputError as InputError
+from .errors import QMCError as QMCError
+from .errors import StorageError as StorageError
+from .fitting import fit as fit
+from .ingestion.options import Options as Options
+from .ingestion.pipeline import ingest as ingest
+from .jobs import cancel as cancel
+from .jobs import status as status
+from .jobs import submit as submit
+from .likelihoods.ordinal import Gaussian as Gaussian
+from .likelihoods.ordinal import Logit as Logit
+from .likelihoods.ordinal import Probit as Probit
+from .model.model import Model as Model
+from .model.model import load as load
+from .model.report import write_report as write_report
+from .solvers.bayes.gibbs import Gibbs as Gibbs
+from .solvers.bayes.variational import Variational as Variational
+from .solvers.bhaskar.barrier import LogBarrier as LogBarrier
+from .solvers.bhaskar.projected import ProjectedGradient as ProjectedGradient
+from .solvers.checkpoints import Checkpoint as Checkpoint
+from .solvers.rtrmc.solver import RTRMC as RTRMC
+from .tables.complete import complete as complete
+
+__version__: str

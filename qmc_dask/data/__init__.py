@@ -1,0 +1,1 @@
+"""Observations as the package holds them: ids, levels, triples and chunks."""

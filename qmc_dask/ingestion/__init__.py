@@ -1,0 +1,1 @@
+"""From whatever the user has to `Observations`. Start at `pipeline`."""

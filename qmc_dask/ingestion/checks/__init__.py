@@ -1,0 +1,1 @@
+"""What only the whole input can show to be wrong."""

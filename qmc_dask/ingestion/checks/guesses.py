@@ -1,0 +1,83 @@
+"""Check the layout that was guessed, and the ids, against all the entries, and name the option that settles it."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow.compute as pc
+
+from qmc_dask.data import ids
+from qmc_dask.errors import InputError
+from qmc_dask.ingestion.layout.roles import Layout
+from qmc_dask.ingestion.values import Source
+from qmc_dask.likelihoods.ordinal import MOST_LEVELS_BY_DEFAULT
+
+from .strays import Spectrum
+
+
+def check_long(layout: Layout, row_ids: ids.Ids, column_ids: ids.Ids, spectrum: Spectrum) -> None:
+    """In a wide table read by position, the second column holds answers, just as the third does."""
+
+    def like_values(side: ids.Ids) -> bool:
+        if not isinstance(side, np.ndarray) or not spectrum.complete or len(side) > MOST_LEVELS_BY_DEFAULT:
+            return False
+        return bool(spectrum.values[0] - 1 <= side[0] and side[-1] <= spectrum.values[-1] + 1)
+
+    size = spectrum.size
+    if size < (2 if layout.has_header else 8) or not like_values(column_ids):
+        return
+    one_line_each = len(row_ids) == size and size > 2
+    # Without a header, row, column, value is the documented order, so it takes many repeats to doubt it.
+    all_guessed = layout.has_header and len(layout.guessed) == 3
+    if one_line_each or (like_values(row_ids) and (all_guessed or size > 2 * len(row_ids) * len(column_ids))):
+        raise InputError(
+            "The second column looks like answers and not like ids. If the table has one line per row and one "
+            f"column per item, give --wide. If it is long, give {layout.as_flags()}."
+        )
+
+
+def warn_of_lookalikes(side: str, table: ids.Ids) -> None:
+    """Ids are exact, so `Ann` and `ann.` are two. Where that is rare among them, it is more likely a slip."""
+    if isinstance(table, np.ndarray):
+        return
+    text = table if pc.all(pc.string_is_ascii(table)).as_py() else pc.utf8_normalize(table, "NFKD")
+    keys = pc.utf8_rtrim(pc.utf8_lower(text), ". ").dictionary_encode()
+    if 0 < (surplus := len(table) - len(keys.dictionary)) <= max(2, len(table) / 4):
+        codes = ids.to_numpy(keys.indices)
+        example = table.take(ids.to_arrow(np.flatnonzero(codes == np.bincount(codes).argmax())[:2])).to_pylist()
+        warnings.warn(
+            f"{surplus:,} of the {side} ids differ from another only in letter case, width or a final stop, such as "
+            f"{example[0]!r} and {example[1]!r}. They are kept apart; if they are one, spell them alike.",
+            stacklevel=1,
+        )
+
+
+def check_order(sources: Sequence[Source]) -> None:
+    """When a table was cut into files, only the first may have its header, and the others must not be guessed at."""
+    layouts = [(source.layout, source.description) for source in sources if source.layout]
+    named = {len(x.names): text for x, text in layouts if x.has_header and (x.row, x.column) != (0, 1)}
+    for layout, text in layouts:
+        if not layout.has_header and (layout.items or layout.guessed) and len(layout.names) in named:
+            raise InputError(
+                f"Two files disagree on their columns. {named[len(layout.names)]}; but {text}. Give each file a "
+                "header, or for a long table give the positions with --row, --column and --value."
+            )
+
+
+def check_duplicates(sources: Sequence[Source], entries: int, duplicates: int) -> None:
+    """Columns that were taken for ids on a guess are something else if they repeat."""
+    for source in sources if duplicates else ():
+        if (layout := source.layout) is None or layout.row is None:
+            continue
+        if layout.items and "row" in layout.guessed:
+            raise InputError(
+                f"A column without a name was taken for the ids, but it repeats ({source.description}). If it only "
+                f"numbers the lines, give --drop {layout.row + 1}; if it does hold ids, --row {layout.row + 1}; and if "
+                "the first line is data, --no-header."
+            )
+        if {"row", "column"} & set(layout.guessed) and entries >= 10 and 2 * duplicates > entries:
+            raise InputError(
+                f"With the columns taken by position, {duplicates:,} of {entries:,} entries are duplicates "
+                f"({source.description}). Name the right ones with --row, --column and --value. If these are right, "
+                f"give {layout.as_flags()}."
+            )

@@ -1,0 +1,251 @@
+"""Arrays: tuples of columns, dense and sparse matrices, and their files. A matrix's ids are positions."""
+
+import io
+import warnings
+import zipfile
+import zlib
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qmc_dask.data import ids
+from qmc_dask.data.ids import BadCell, Coded, as_column
+from qmc_dask.errors import MAX_DIMENSION, InputError
+from qmc_dask.ingestion.files import File
+from qmc_dask.ingestion.layout.roles import Layout
+from qmc_dask.ingestion.options import Options
+from qmc_dask.ingestion.text import Text
+from qmc_dask.ingestion.values import (
+    PIECE,
+    Piece,
+    Source,
+    Triples,
+    check_lengths,
+    code_values,
+    join,
+    long_triples,
+    share,
+    without_missing,
+)
+
+from . import frames
+from .delimited import Format, Table
+
+MOST_FIELDS = 8  # An array with more columns is never suspected of being a long table.
+MATRIX = frozenset(["wide"])  # A matrix is wide whether or not that is said.
+
+
+def columns(arrays: tuple[Any, ...], options: Options, tasks: int) -> Source:
+    """``(rows, columns, values)``, perhaps with weights."""
+    if not (2 if options.pairs else 3) <= len(arrays) <= 4:
+        raise InputError(f"A tuple of data is (rows, columns, values) with optional weights, not {len(arrays)} arrays.")
+    given = tuple(as_column(array) for array in arrays[: 2 if options.pairs else 4])
+    size = check_lengths(given)
+    step = share(size, tasks)
+    pieces = [
+        Piece(_parse_columns, ([a[k : k + step] for a in given], options, k), PIECE) for k in range(0, size, step)
+    ]
+    return Source("arrays", pieces, takes=frozenset(["decimal"]))
+
+
+def sparse(matrix: Any, options: Options, tasks: int) -> Source:
+    """Stored entries are observations, zeros too, with the values that the matrix itself gives them."""
+    shape = _checked(matrix.shape)
+    entries = _scipy_entries(matrix) if hasattr(matrix, "todia") else matrix.asformat("coo")
+    source = columns((*entries.coords, entries.data), options, tasks)
+    return source._replace(description="sparse matrix", shape=shape, takes=MATRIX)
+
+
+def _scipy_entries(matrix: Any) -> Any:
+    """BSR and DIA pad with zeros, which are no observations. Any format may hold an entry as several terms."""
+    is_padded = matrix.format == "dia" or (matrix.format == "bsr" and matrix.blocksize != (1, 1))
+    if not is_padded and getattr(matrix, "has_canonical_format", False):
+        return matrix.tocoo()
+    terms = matrix.tocoo()
+    entries = terms.tocsr()
+    entries.sum_duplicates()
+    if repeats := terms.nnz - entries.nnz:
+        warnings.warn(
+            f"{repeats:,} of the sparse matrix's entries repeat a place, and are added up as SciPy does. "
+            "To keep the last of each, give (rows, columns, values).",
+            stacklevel=2,
+        )
+    if is_padded:
+        entries.eliminate_zeros()
+    return entries.tocoo()
+
+
+def array(given: np.ndarray, options: Options, tasks: int) -> Source:
+    """A long table if its columns are named, and otherwise a matrix, unless it could be either."""
+    if given.dtype.names or (given.ndim == 2 and not options.wide and options.particular & {"row", "column", "value"}):
+        import pandas as pd
+
+        return frames.frame(pd.DataFrame(given), options, tasks)
+    if not options.wide and _could_be_long(given, options):
+        named = "row=1, column=2" + ("" if options.pairs else ", value=3")
+        raise InputError(
+            f"An array of shape {given.shape} could list entries or be the matrix itself. If each line is an entry, "
+            f"give {named} (--{named.replace(', ', ' --').replace('=', ' ')}); if it is the matrix, wide=True (--wide)."
+        )
+    is_flat = given.ndim == 2 and len(given) <= 4 and given.shape[1] > MOST_FIELDS
+    if not options.wide and is_flat and _could_be_long(given.T, options):
+        raise InputError(
+            f"An array of shape {given.shape} could be (rows, columns, values) or the matrix itself. "
+            "Give tuple(array) for the former, and wide=True (--wide) for the latter."
+        )
+    return dense(given, options)
+
+
+def _could_be_long(given: np.ndarray, options: Options) -> bool:
+    """Whether it is narrow, and its first two columns could be ids: whole numbers or text, and never blank."""
+    if given.ndim != 2 or not (2 if options.pairs else 3) <= given.shape[1] <= MOST_FIELDS or not len(given):
+        return False
+    head = given[:10_000]
+    if np.ma.is_masked(head[:, :2]) or (head.dtype.kind == "f" and (head[:, :2] % 1).any()):
+        return False
+    if head.dtype.kind in "iuf" and len(others := np.ma.masked_invalid(head[:, 2:]).compressed().astype(float)):
+        if head[:, :2].min() < others.min() - 5 or head[:, :2].max() > others.max() + max(5, np.ptp(others)):
+            return True  # They are not on the scale of the others.
+        has_blanks = options.missing is not None or len(others) < head[:, 2:].size
+        if has_blanks or 2 * np.count_nonzero(head) < head.size:
+            return False  # They are, and there is something to complete.
+    try:
+        rows, cols = (ids.code_ids(np.asarray(head[:, k])) for k in (0, 1))
+    except BadCell:
+        return False
+    pairs = set(zip(*(ids.to_array(side.distinct)[side.codes].tolist() for side in (rows, cols)), strict=True))
+    return 2 * len(pairs) > len(head)
+
+
+def dense(matrix: np.ndarray, options: Options) -> Source:
+    """NaN and masked entries are missing."""
+    shape = _checked(matrix.shape)
+    if matrix.dtype.kind == "c":
+        raise InputError("Complex values are not supported.")
+    step = max(1, PIECE // max(1, shape[1]))
+    slabs = [matrix[k : k + step] for k in range(0, shape[0], step)]
+    if (
+        options.missing is None
+        and not options.as_is
+        and matrix.dtype.kind in "biuf"
+        and not np.ma.isMaskedArray(matrix)
+    ):
+        zeros = sum(slab.size - np.count_nonzero(slab) for slab in slabs)
+        if 2 * zeros > matrix.size and not any(np.isnan(slab).any() for slab in slabs):
+            raise InputError(
+                "The matrix is mostly zeros and has no NaN, so a zero may mean unobserved. If it does, give "
+                "missing=0 (--missing 0); if the zeros are observations, give missing=np.nan (--missing nan)."
+            )
+    pieces = [Piece(_parse_slab, (slab, options, k * step), PIECE) for k, slab in enumerate(slabs)]
+    return Source("dense matrix", pieces, shape, takes=MATRIX)
+
+
+def numpy_file(file: File, options: Options, tasks: int) -> Source:
+    """A dense .npy; or an .npz with SciPy's or pydata's sparse arrays, or with one dense matrix."""
+    try:
+        if file.suffix == ".npy" and file.seekable and "file" in file.system.protocol:
+            return array(np.load(file.path, mmap_mode="r"), options, tasks)
+        content = io.BytesIO(file.read_all())
+        loaded = np.load(content)
+        if isinstance(loaded, np.ndarray) or len(loaded.files) == 1:
+            return array(loaded if isinstance(loaded, np.ndarray) else loaded[loaded.files[0]], options, tasks)
+        if "shape" not in loaded:
+            raise InputError(f"It holds the arrays {', '.join(loaded.files)}, and not one matrix.")
+        _checked(tuple(loaded["shape"]))
+        library = __import__("scipy.sparse" if "format" in loaded else "sparse", fromlist=["load_npz"])
+        content.seek(0)
+        matrix = library.load_npz(content)
+        if hasattr(matrix, "check_format"):  # SciPy's own routines trust the indices.
+            matrix.check_format(full_check=True)
+        return sparse(matrix, options, tasks)
+    except InputError:
+        raise
+    except (ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"It cannot be read as a NumPy file: {error}") from error
+
+
+def is_matrix_market(head: bytes) -> bool:
+    return head.lstrip()[:14].lower() == b"%%matrixmarket"
+
+
+def matrix_market(text: Text, head: bytes, options: Options, tasks: int) -> Source:
+    """The file counts from 1, and positions from 0, as in SciPy."""
+    lines = head.decode(errors="replace").lower().splitlines()
+    banner = next(line for line in lines if line.strip()).split()
+    skip = next((k + 1 for k, line in enumerate(lines) if line.strip() and not line.lstrip().startswith("%")), 0)
+    sizes = lines[skip - 1].split()
+    if len(banner) != 5 or len(sizes) != (3 if banner[2] == "coordinate" else 2) or not all(map(str.isdecimal, sizes)):
+        raise InputError("Its Matrix Market banner or its line of sizes is malformed.")
+    shape, (_, _, arrangement, field, symmetry) = _checked((int(sizes[0]), int(sizes[1]))), banner
+    if field == "complex" or (field == "pattern" and not options.pairs):
+        raise InputError(f"A {field} matrix has no real values to complete.")
+    if arrangement == "array":
+        return _matrix_market_array(text, shape, options)._replace(takes=MATRIX | {"encoding"})
+    layout = Layout(["row", "column", "value"], False, 0, 1, None if options.pairs else 2)
+    mirror = {"general": 0, "skew-symmetric": -1}.get(symmetry, 1)
+    table = Table(text, Format(" ", 2 if field == "pattern" else 3), layout, skip)
+    pieces = table.source(options, tasks, partial(_from_one, shape, mirror, options)).pieces
+    description = f"Matrix Market, {symmetry}, positions from 0"
+    return Source(description, pieces, shape, expected=int(sizes[2]), takes=MATRIX | {"encoding"})
+
+
+def _matrix_market_array(text: Text, shape: tuple[int, int], options: Options) -> Source:
+    from scipy.io import mmread
+
+    content = b"".join(data for _, data in text.spans(2**24))
+    if shape[0] * (shape[1] - 1) > len(content):
+        raise InputError(f"Its header claims {shape[0]:,} × {shape[1]:,} entries, more than the file can hold.")
+    try:
+        return dense(mmread(io.BytesIO(content)), options)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def _checked(shape: tuple[int, ...]) -> tuple[int, int]:
+    if len(shape) != 2:
+        raise InputError(f"A matrix has two dimensions, not {len(shape)}.")
+    if max(shape) > MAX_DIMENSION:
+        raise InputError(f"{shape[0]:,} × {shape[1]:,} is past the limit of {MAX_DIMENSION:,} rows or columns.")
+    return int(shape[0]), int(shape[1])
+
+
+def _parse_columns(arrays: list[Any], options: Options, start: int) -> Triples:
+    rows, cols, values, weights = [*arrays, None, None][:4]
+    try:
+        return long_triples(rows, cols, values, weights, options)
+    except BadCell as fault:
+        raise BadCell(start + fault.position, f"{fault.reason}.") from None
+
+
+def _parse_slab(slab: np.ndarray, options: Options, start: int) -> Triples:
+    height, width = slab.shape
+    cells = np.asarray(np.ma.getdata(slab)).reshape(-1)
+    present = ~np.ma.getmaskarray(slab).reshape(-1) & (cells == cells)
+    rows, cols = np.divmod(np.flatnonzero(present).astype(np.uint32), np.uint32(width))
+    try:
+        values = code_values(cells[present], replace(options, pairs=False))
+    except BadCell as fault:
+        raise InputError(f"Entry ({start + rows[fault.position]}, {cols[fault.position]}): {fault.reason}.") from None
+    sides = Coded(rows, np.arange(start, start + height)), Coded(cols, np.arange(width))
+    return without_missing(Triples(*sides, values, missing=slab.size - len(rows)))
+
+
+def _from_one(shape: tuple[int, int], mirror: int, options: Options, triples: Triples) -> Triples:
+    """Indices as positions, and the entries that a symmetry implies."""
+    for side, size in zip(triples[:2], shape, strict=True):
+        if isinstance(side.distinct, np.ndarray):
+            faulty = (side.distinct < 1) | (side.distinct > size)
+        else:
+            faulty = ~ids.matches(side.distinct, "^[1-9][0-9]{0,17}$")
+        side.refuse(faulty, f"the index {{}} is not a whole number from 1 to {size}")
+    rows, cols = (Coded(side.codes, side.distinct - 1) for side in triples[:2])
+    given = triples._replace(rows=rows, columns=cols)
+    if not mirror:
+        return given
+    off = rows.distinct[rows.codes] != cols.distinct[cols.codes]
+    values = triples.values.distinct[triples.values.codes]
+    image = cols, rows, code_values(np.where(off, mirror * values, values), Options(levels=options.levels))
+    parts = [Coded(side.codes[off], side.distinct) for side in image]
+    return join([given, Triples(parts[0], parts[1], parts[2], mirrored=int(off.sum()))])

@@ -1,0 +1,163 @@
+"""What the user may say about how to read a source."""
+
+import csv
+import math
+import re
+import shlex
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from qmc_dask.errors import MAX_LEVELS, InputError
+
+BLANKS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "none", "?", "."])
+_GROUPED = re.compile(r"[+-]?[0-9]{1,3}([.,][0-9]{3})+[.,][0-9]+")  # As in 1,250.5 or 1.250,5.
+
+# The options that only some sources take. The others concern values, which every source has.
+TABLE = frozenset(["row", "column", "value", "weight", "wide", "items", "drop", "decimal"])
+OF_SOME_SOURCES = TABLE | {"separator", "encoding", "header", "sheet"}
+
+
+def folded(text: str) -> str:
+    """Text as it is compared: in any letter case, and however its accents are encoded."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def spelled(value: float) -> str:
+    """A number as the user can type it back."""
+    return repr(float(value)).removesuffix(".0")
+
+
+def number(text: str) -> float | None:
+    """The finite number that a cell spells, with a decimal point or comma, if it spells one."""
+    try:
+        value = float(text.replace(",", ".").replace("−", "-").replace("_", " "))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _words(given: Any) -> list[str]:
+    """A list, one item, or items separated by commas, as a list of strings."""
+    if given is None:
+        return []
+    if isinstance(given, str):  # Quotes keep a comma inside an item.
+        given = next(csv.reader([given], skipinitialspace=True)) or [""]
+    items = [given] if np.isscalar(given) else given
+    return [str(item).strip() for item in items]
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to read a source. Columns are given by name, or by position counting from 1.
+
+    Attributes
+    ----------
+    row, column, value, weight
+        The columns of a long table. In a wide table, `row` is the column of ids.
+    wide
+        One line per row and one column per item, as in a survey.
+    items, drop
+        The columns of a wide table to use, or to leave out. ``"A1:O5"`` is a range.
+    levels
+        Every possible value, in order. Text values need it.
+    missing
+        Values that mean "not observed", beside blanks and NA.
+    separator, decimal, encoding, header, sheet
+        Settle what is otherwise recognised.
+    as_is
+        Accept values that stand apart from the scale, and columns that seem to be on different scales.
+    """
+
+    row: str | int | None = None
+    column: str | int | None = None
+    value: str | int | None = None
+    weight: str | int | None = None
+    wide: bool = False
+    items: str | Sequence[str | int] | None = None
+    drop: str | Sequence[str | int] | None = None
+    levels: str | Sequence[Any] | np.ndarray | None = None
+    missing: str | float | Sequence[Any] | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    sheet: str | None = None
+    as_is: bool = False
+    pairs: bool = False  # Set by `predict`: only ids are wanted.
+    refused: tuple[Sequence[float], str] | None = None  # Set by `ingest`: values whose line is sought, and why.
+
+    def __post_init__(self) -> None:
+        if self.wide and (self.column, self.value, self.weight) != (None, None, None):
+            raise InputError("A wide table takes --row, --items and --drop, and not --column, --value or --weight.")
+        if not self.wide and (self.items is not None or self.drop is not None):
+            raise InputError("--items and --drop pick the columns of a wide table: add --wide.")
+        if self.items is not None and not self.selection("items"):
+            raise InputError("--items names no column.")
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"The decimal mark is '.' or ',', not {self.decimal!r}.")
+        if self.levels is not None:
+            _check_levels(self.declared)
+
+    @cached_property
+    def declared(self) -> np.ndarray:
+        """The declared levels, as numbers if all are, and otherwise as text."""
+        words = _words(self.levels)
+        numbers = [number(word) for word in words]
+        return np.array(words, dtype=object) if None in numbers else np.array(numbers, dtype=float)
+
+    @cached_property
+    def meanings(self) -> dict[str, float]:
+        """What each word, in lower case, stands for: the position of a text level, or NaN for missing."""
+        named = self.declared.tolist() if self.declared.dtype == object else []
+        levels = {folded(word): float(level) for level, word in enumerate(named)}
+        return dict.fromkeys(BLANKS, math.nan) | levels | dict.fromkeys(map(folded, _words(self.missing)), math.nan)
+
+    @cached_property
+    def missing_numbers(self) -> list[float]:
+        return [value for value in map(number, _words(self.missing)) if value is not None]
+
+    def is_value(self, cell: str) -> bool:
+        """Whether a cell could be an observed value."""
+        if number(cell) is not None or _GROUPED.fullmatch(cell):
+            return True
+        return not math.isnan(self.meanings.get(folded(cell), math.nan))
+
+    def selection(self, name: str) -> list[str]:
+        return _words(getattr(self, name))
+
+    @property
+    def checks_values(self) -> bool:
+        """Whether the values are to be checked for strays and mixed scales. Declared levels leave no doubt."""
+        return not self.as_is and not len(self.declared)
+
+    @property
+    def particular(self) -> set[str]:
+        """The names of the options given that only some sources take."""
+        given = {name for name in OF_SOME_SOURCES if getattr(self, name) is not None}
+        return given if self.wide else given - {"wide"}
+
+    @cached_property
+    def column_names(self) -> set[str]:
+        """The columns that are given by name, folded. A table must have a header to have them."""
+        listed = [end for item in self.selection("items") + self.selection("drop") for end in (item, *item.split(":"))]
+        given = [self.row, self.column, self.value, self.weight, *listed]
+        return {folded(name.strip()) for name in given if isinstance(name, str) and number(name) is None} - {""}
+
+    def advise(self, name: str, more: Iterable[str]) -> str:
+        """A flag that adds to a list, with what is in it already, ready to be pasted into a command."""
+        items = ['"' + x.replace('"', '""') + '"' if "," in x else x for x in (*self.selection(name), *map(str, more))]
+        return f"--{name}{'=' if name == 'missing' else ' '}{shlex.quote(','.join(items))}"
+
+
+def _check_levels(levels: np.ndarray) -> None:
+    if not 2 <= len(levels) <= MAX_LEVELS:
+        raise InputError(f"There must be from 2 to {MAX_LEVELS} levels, not {len(levels)}.")
+    if len({folded(str(level)) for level in levels}) < len(levels):
+        raise InputError("A level is given twice.")
+    if levels.dtype != object and (np.diff(levels) < 0).any():
+        raise InputError("Levels that are numbers must be given in rising order.")

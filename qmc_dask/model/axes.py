@@ -1,0 +1,86 @@
+"""A model's rows, or its columns: their ids and factors, in segments so that adding some copies none."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from qmc_dask.data import ids
+from qmc_dask.data.ids import Ids, Index
+from qmc_dask.factors import Side
+from qmc_dask.kernels import dense
+from qmc_dask.kernels.vectors import Array, aligned
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """The ids of `parent`, if there is one, and then those of `index`. Position −1 is an unknown id."""
+
+    index: Index
+    side: Side
+    parent: "Axis | None" = None
+
+    def __post_init__(self) -> None:
+        for array in (self.index.table, *self.side[:4]):
+            array.flags.writeable = False
+
+    def __len__(self) -> int:
+        return self.start + len(self.index.table)
+
+    @cached_property
+    def start(self) -> int:
+        return len(self.parent) if self.parent else 0
+
+    @property
+    def root(self) -> "Axis":
+        return self.parent.root if self.parent else self
+
+    @cached_property
+    def ids(self) -> Array:
+        if self.parent is None:
+            return self.index.table
+        return ids.to_array(ids.concatenate([ids.from_array(self.parent.ids), ids.from_array(self.index.table)]))
+
+    @cached_property
+    def whole(self) -> Side:
+        """All the segments as one."""
+        return self.side if self.parent is None else self.pick(np.arange(len(self)))
+
+    @cached_property
+    def panels(self) -> Array:
+        """The factors as the search for each row's best columns reads them."""
+        return dense.panels(self.whole.means[:-1], len(self.whole.precision))
+
+    def find(self, wanted: Ids) -> Array:
+        found = self.index.find(wanted)
+        return found if self.parent is None else np.where(found < 0, self.parent.find(wanted), found + self.start)
+
+    def view(self, positions: Array) -> tuple[Side, Array]:
+        """A side that holds these positions, and where it holds them."""
+        if self.parent is None or len(positions) > len(self):
+            return self.whole, positions
+        return self.pick(positions), np.arange(len(positions))
+
+    def pick(self, positions: Array) -> Side:
+        """A side with just these entries."""
+        means, variances = (
+            aligned((len(positions) + 1) * (len(x) > 0), self.side.means.shape[1], x.dtype) for x in self.side[:2]
+        )
+        picked = means, variances, np.empty(len(means), np.float32), np.empty(len(means), np.uint32)
+        positions = np.append(positions, -1)
+        axis: Axis | None = self
+        while axis is not None:
+            here = (positions < len(axis)) & (positions >= axis.start if axis.parent else True)
+            for target, source in zip(picked, axis.side[:4], strict=True):
+                if len(source):
+                    target[here] = source[positions[here] - axis.start]
+            axis = axis.parent
+        return Side(*picked, *self.root.side[4:])
+
+    def extended(self, new_ids: Array, side: Side) -> "Axis":
+        """With more ids. Segments of like size are merged, so that a long run of additions stays shallow."""
+        axis = Axis(Index(new_ids), side, self)
+        while (parent := axis.parent) and parent.parent and len(parent.index.table) <= len(axis.index.table):
+            both = ids.concatenate([ids.from_array(parent.index.table), ids.from_array(axis.index.table)])
+            axis = Axis(Index(ids.to_array(both)), axis.pick(np.arange(parent.start, len(axis))), parent.parent)
+        return axis

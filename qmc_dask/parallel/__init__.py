@@ -1,0 +1,1 @@
+"""Where tasks run. Nothing else builds Dask graphs for a fit."""

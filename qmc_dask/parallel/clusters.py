@@ -1,0 +1,77 @@
+"""Starting a local cluster, and connecting to any other."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from qmc_dask.errors import FitError, InputError
+from qmc_dask.store.credentials import redact
+from qmc_dask.store.locations import accessing
+
+CONNECT_SECONDS = 10
+
+
+@contextmanager
+def local_cluster(workers: int, threads: int = 1, **options: Any) -> Iterator[Any]:
+    """A client of worker processes on this machine. Everything listens on loopback only."""
+    import dask
+    import distributed
+
+    if workers < 1:
+        raise InputError(f"workers must be at least 1, not {workers}.")
+    # Workers inherit deafness to Ctrl-C, so that they are still there when the driver saves its checkpoint.
+    in_main = threading.current_thread() is threading.main_thread()
+    usual = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
+    try:
+        # By default a worker gives memory back so eagerly that it faults its arrays in anew in every round.
+        with dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}):
+            cluster = distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                worker_dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.CRITICAL,
+                **options,
+            )
+    finally:
+        if in_main:
+            signal.signal(signal.SIGINT, usual)
+    with cluster, distributed.Client(cluster) as client:
+        yield client
+
+
+def connect(
+    scheduler: str | None = None,
+    scheduler_file: str | None = None,
+    tls_ca_file: str | None = None,
+    tls_cert: str | None = None,
+    tls_key: str | None = None,
+) -> Any:
+    """A client of a running scheduler. TLS files may also come from Dask's own configuration."""
+    import distributed
+
+    if scheduler and scheduler_file:
+        raise InputError("Give --scheduler or --scheduler-file, not both.")
+    if scheduler and os.path.isfile(scheduler):
+        scheduler, scheduler_file = None, scheduler
+    files = {"tls_ca_file": tls_ca_file, "tls_client_cert": tls_cert, "tls_client_key": tls_key}
+    given = {name: path for name, path in files.items() if path}
+    for path in filter(None, [scheduler_file, *given.values()]):
+        with accessing(path, "read", InputError), open(path, "rb"):
+            pass
+    try:
+        security = distributed.Security(require_encryption=True, **given) if given else None
+        return distributed.Client(
+            scheduler, scheduler_file=scheduler_file, security=security, timeout=CONNECT_SECONDS, set_as_default=False
+        )
+    except (OSError, ValueError, TypeError, RuntimeError, AssertionError) as error:
+        raise FitError(
+            f"Cannot connect to the scheduler {redact(scheduler or scheduler_file or '')}: {redact(str(error))}. Check "
+            "that it is running. If it uses TLS, give a tls:// address with --tls-ca-file, --tls-cert and --tls-key."
+        ) from error

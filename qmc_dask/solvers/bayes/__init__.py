@@ -1,0 +1,1 @@
+"""The two Bayesian solvers, which fit one model. Start at `variational`."""

@@ -1,0 +1,1 @@
+"""Boumal and Absil's Riemannian trust-region method. Start at `solver`."""

@@ -1,0 +1,1 @@
+"""Paths, URLs, and what is written at them. Nothing else imports Zarr or fsspec."""

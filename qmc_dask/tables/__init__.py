@@ -1,0 +1,1 @@
+"""The user's own tables, written back; and tables of results."""

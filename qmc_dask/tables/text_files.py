@@ -1,0 +1,116 @@
+"""Put values into some cells of a text file or workbook, and keep every other character of it."""
+
+import csv
+import io
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from qmc_dask.errors import InputError
+from qmc_dask.ingestion import readers
+from qmc_dask.ingestion.files import WORKBOOKS, File
+from qmc_dask.ingestion.formats.delimited import Table
+from qmc_dask.ingestion.options import Options
+from qmc_dask.store import outputs
+
+Changes: TypeAlias = Iterable[tuple[int, np.ndarray, np.ndarray]]  # A column, some of its entries, and their values.
+
+
+class Original:
+    """A wide table in a file. Its entries are the records that hold data, as opposed to titles and comments."""
+
+    def __init__(self, file: File, options: Options) -> None:
+        self.file, (self.text, self.options) = file, readers.as_text(file, options)
+        _, self.format, self.layout, skip = Table.of(self.text, self.text.head(), self.options)
+        self.content, used = b"".join(data for _, data in self.text.spans(2**24)), self.layout.used
+        self.ends, grid = zip(*self.format.records(self.content), strict=True)
+        records = [
+            k
+            for k, (end, cells) in enumerate(zip(self.ends, grid, strict=True))
+            if end > skip and len(cells) == self.format.width and not cells[0].startswith("# ")
+        ]
+        telling = range(self.format.width) if self.layout.row is None else used  # Without ids, any cell shows a row.
+        self.entries = [k for k in records if any(grid[k][column] for column in telling)]
+        if self.layout.row is None and (empty := records.index(self.entries[-1]) + 1 - len(self.entries)):
+            warnings.warn(
+                f"{file.name} has {empty:,} lines of empty cells, which are left empty. If they are rows with no "
+                "answers, add a column of ids.",
+                stacklevel=1,
+            )
+        self.cells = np.array([grid[k] for k in self.entries], object)
+
+    def field(self, column: int) -> Any:
+        return pa.array(self.cells[:, column], pa.string())
+
+    def as_text(self, changes: Changes, name: str) -> bytes:
+        """Text stays in its own format. A workbook's sheet becomes CSV, or TSV if the output's `name` says so."""
+        separator, mark = self.format.separator, self._decimal_mark()
+        new = np.full(self.cells.shape, "", object)
+        for column, entries, values in changes:
+            distinct, codes = np.unique(values, return_inverse=True)
+            new[entries, column] = np.array([_spelled(x, mark, separator) for x in distinct.tolist()], object)[codes]
+        lines = io.StringIO(self.content.decode(errors="surrogateescape"), newline="").readlines()
+        records = ["".join(lines[start:stop]) for start, stop in zip((0, *self.ends), self.ends, strict=False)]
+        for k, cells in zip(self.entries, new.tolist(), strict=True):
+            records[k] = _rewritten(records[k], separator, cells) if any(cells) else records[k]
+        if self.file.suffix in WORKBOOKS:
+            return _sheet_as_csv("".join(records), "\t" if name.lower().endswith(".tsv") else ",")
+        try:
+            return "".join(records).encode("utf-8" if self.text.is_utf8 else self.text.encoding, "surrogateescape")
+        except UnicodeEncodeError as error:
+            raise InputError(f"A level cannot be written in {self.file.name}'s encoding ({error}).") from None
+
+    def as_workbook(self, changes: Changes, name: str) -> bytes:
+        import openpyxl
+
+        if self.file.suffix != ".xlsx" or not name.lower().endswith(".xlsx"):
+            raise InputError(
+                "Only .xlsx workbooks can be written. Save it as .xlsx, or name a .csv file as the output."
+            )
+        book, result = openpyxl.load_workbook(io.BytesIO(self.file.read_all())), io.BytesIO()
+        # Formatting alone gives an empty sheet a size, so the table's sheet is told by its values.
+        filled = (sheet for sheet in book.worksheets if any(cell is not None for row in sheet.values for cell in row))
+        sheet = book[self.options.sheet] if self.options.sheet else next(filled)
+        for column, entries, values in changes:
+            for entry, value in zip(entries.tolist(), values.tolist(), strict=True):
+                cell = sheet.cell(self.entries[entry] + 1, column + 1)
+                if cell.data_type != "f" and not isinstance(cell, openpyxl.cell.MergedCell):  # Neither is a blank.
+                    cell.value, cell.data_type = value, "s" if isinstance(value, str) else "n"
+        book.save(result)
+        return result.getvalue()
+
+    def _decimal_mark(self) -> str:
+        sample = set(self.cells[:500, self.layout.items].flat) if self.format.separator != "," else set()
+        return self.options.decimal or ("," if any(re.fullmatch(r"-?\d+,\d+", cell) for cell in sample) else ".")
+
+
+def _spelled(value: str | int | float, mark: str, separator: str) -> str:
+    if isinstance(value, str):
+        cell = str(outputs.guarded(pa.array([value]))[0].as_py())
+    else:
+        cell = f"{value:.10g}".replace(".", mark) if value % 1 else str(int(value))
+    return '"' + cell.replace('"', '""') + '"' if separator in cell or '"' in cell else cell
+
+
+def _rewritten(record: str, separator: str, new: list[str]) -> str:
+    """A record with the cells that are not empty in `new` replaced."""
+    body = record.rstrip("\r\n")
+    if '"' not in body and separator != " ":
+        cells = [cell or old for cell, old in zip(new, body.split(separator), strict=True)]
+        return separator.join(cells) + record[len(body) :]
+    start, between = (len(body) - len(body.lstrip()), r"[ \t]+") if separator == " " else (0, re.escape(separator))
+    found = re.findall(rf'( *"(?:[^"]|"")*".*?|.*?)({between}|\Z)', body[start:], re.DOTALL)
+    cells = [(cell or old) + gap for cell, (old, gap) in zip(new, found, strict=False)]
+    return body[:start] + "".join(cells) + record[len(body) :]
+
+
+def _sheet_as_csv(text: str, delimiter: str) -> bytes:
+    """What was text in the workbook must stay text in a CSV file."""
+    rows, result = csv.reader(io.StringIO(text, newline=""), delimiter="\t"), io.StringIO()
+    guarded = (outputs.guarded(pa.array(row, pa.string())).to_pylist() for row in rows)
+    csv.writer(result, delimiter=delimiter).writerows(guarded)
+    return result.getvalue().encode()
