@@ -180,7 +180,7 @@ def large(out, lam):
     parts = {
         "bare tiled products": bare_products,
         "barrier and its gradient": lambda: dense.barrier(left, right),
-        "gradient of the loss": lambda: newton.gradients(block, model.base.link, left / likelihood.sigma, right),
+        "gradient of the loss": lambda: newton.gradients(block, model.matrix.base.link, left / likelihood.sigma, right),
         "infinity norm": lambda: dense.largest_entry(pad(left, float), pad(right, float)),
     }
     with serial_blas():

@@ -9,7 +9,7 @@ import numpy as np
 import qmc_dask
 from qmc_dask import synthetic
 from qmc_dask.parallel.runners import serial_blas
-from qmc_dask.store import outputs
+from qmc_dask.tables.results import write_batches
 
 from .harness import SHAPES, fresh, median_time, out_option, report, timed
 
@@ -30,7 +30,7 @@ def _recommend_all(folder):
     model = qmc_dask.load(f"{folder}/model.zarr")
     model.recommend(0, seen=f"{folder}/data.zarr")
     batches = model.recommend_batches(seen=f"{folder}/data.zarr")
-    return {"ours_s": timed(outputs.write_batches, batches, f"{folder}/top.parquet")[0]}
+    return {"ours_s": timed(write_batches, batches, f"{folder}/top.parquet")[0]}
 
 
 @click.command(help=__doc__)

@@ -12,7 +12,7 @@ from .ingestion.pipeline import ingest as ingest
 from .jobs import cancel as cancel
 from .jobs import status as status
 from .jobs import submit as submit
-from .likelihoods.ordinal import Gaussian as Gaussian
+from .likelihoods.gaussian import Gaussian as Gaussian
 from .likelihoods.ordinal import Logit as Logit
 from .likelihoods.ordinal import Probit as Probit
 from .model.model import Model as Model

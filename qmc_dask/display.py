@@ -35,6 +35,11 @@ def brief(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
+def counted(number: int, noun: str) -> str:
+    """As in "1 task" and "2 tasks"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def wants_progress(progress: bool | None) -> bool:
     """By default, progress shows in a terminal or a notebook."""
     return sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else progress

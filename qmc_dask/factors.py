@@ -4,56 +4,54 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qmc_dask.kernels import products
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array, pad
 
-NOTHING = np.empty((0, 0), np.float32)
+
+class MeanFormula(NamedTuple):
+    """A new row's prior mean, from its n observed columns j: trend[0] + trend[1] log n + Σ effects[j] / √n."""
+
+    trend: Array  # (2, lanes)
+    effects: Array | None  # (columns, lanes)
+    count_range: Array  # (2,) The fewest and most observations of a row in training, to which log n is clipped.
 
 
-def closed(counts: Array) -> Array:
-    """Counts with the unknown id's at the end."""
-    return np.append(counts, 0).astype(np.uint32)
+class SidePrior(NamedTuple):
+    """What is assumed of a new row before its observations."""
 
-
-class Habit(NamedTuple):
-    """How a row's prior mean follows from which columns it has observed, n of them:
-
-    trend[0] + trend[1] · log n + Σ_j hints[j] / √n, with n clipped to `counts` inside the logarithm.
-    """
-
-    trend: Array  # (2, width)
-    hints: Array  # (columns, width), or empty
-    counts: Array  # (2,) the fewest and most observations of a row in training
+    precision: Array  # (lanes, lanes); zero in a lane that is pinned to 1
+    scale_shape: float = np.inf  # Squared scales are Gamma(shape, shape), so infinity makes them all 1.
+    mean: MeanFormula | None = None  # Zero without one.
 
 
 class Side(NamedTuple):
     """The rows, or the columns. Each array has one more entry, the last, that stands for an unknown id."""
 
     means: Array  # (n + 1, width), padded to whole vectors
-    variances: Array  # (n + 1, width); empty for a point estimate
+    variances: Array | None  # (n + 1, width). A point estimate has none.
     scales: Array  # (n + 1,) each one's factor on the inverse noise
     counts: Array  # (n + 1,) uint32: each one's observations
-    precision: Array  # (used, used) of the prior, for new rows; zero in a lane that is pinned to 1
-    shape: float  # Squared scales are Gamma(shape, shape).
-    habit: Habit
+    prior: SidePrior
 
     @classmethod
     def point(cls, factors: Array, counts: Array, precision: Array) -> "Side":
         """A point estimate. An unknown id is the average one, and new rows are found by ridge regression."""
         means = pad(np.vstack([factors, factors[counts > 0].mean(axis=0)]), np.float64)
-        return cls(
-            means,
-            NOTHING,
-            np.ones(len(means), np.float32),
-            closed(counts),
-            precision,
-            np.inf,
-            Habit(NOTHING, NOTHING, np.ones(2)),
-        )
+        return cls(means, None, np.ones(len(means), np.float32), with_unknown(counts), SidePrior(precision))
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """Those that have an entry for each id, by name."""
+        arrays = {"means": self.means, "variances": self.variances, "scales": self.scales, "counts": self.counts}
+        return {name: array for name, array in arrays.items() if array is not None}
 
 
 class Factors(NamedTuple):
-    """score = offset + rows.means @ columns.meansᵀ, and the user's score is link.centre + link.unit · score."""
+    """score = offset + rows.means @ columns.meansᵀ, and the user's score is link.centre + link.unit · score.
+
+    Methods take pairs of indices, of which −1 is an unknown id.
+    """
 
     rows: Side
     columns: Side
@@ -63,16 +61,41 @@ class Factors(NamedTuple):
 
     @property
     def is_bayesian(self) -> bool:
-        return len(self.rows.variances) > 0
+        return self.rows.variances is not None
 
     @property
-    def used(self) -> int:
-        """The lanes in use: the rank, and for a Bayesian model two more for the biases."""
-        return len(self.rows.precision)
+    def lanes(self) -> int:
+        """The coordinates in use: the rank, and for a Bayesian model two more for the biases."""
+        return len(self.rows.prior.precision)
 
     @property
     def rank(self) -> int:
-        return self.used - 2 * self.is_bayesian
+        return self.lanes - 2 if self.is_bayesian else self.lanes
 
     def transposed(self) -> "Factors":
         return self._replace(rows=self.columns, columns=self.rows)
+
+    def scores(self, rows: Array, columns: Array) -> Array:
+        return products.scores(self.rows.means, self.columns.means, rows, columns) + self.offset
+
+    def latent(self, rows: Array, columns: Array) -> Array:
+        """The scores in the user's units."""
+        return self.link.in_users_units(self.scores(rows, columns))
+
+    def latent_deviations(self, rows: Array, columns: Array) -> Array:
+        """Their posterior standard deviations."""
+        _, variances = products.score_moments(self.rows, self.columns, rows, columns)
+        return self.link.unit * np.sqrt(variances, dtype=float)
+
+    def predictive(self, rows: Array, columns: Array) -> tuple[Array, Array]:
+        """Each entry's score, and the inverse of the noise about it, which includes any variance of the score."""
+        if not self.is_bayesian:
+            return self.scores(rows, columns), np.full(len(rows), self.link.inverse_noise)
+        scores, variances = products.score_moments(self.rows, self.columns, rows, columns)
+        scales = self.rows.scales[rows] * self.columns.scales[columns]
+        return scores, self.link.predictive_inverse_noise(scales, variances)
+
+
+def with_unknown(counts: Array) -> Array:
+    """Counts with the unknown id's at the end."""
+    return np.append(counts, 0).astype(np.uint32)

@@ -3,7 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache
 from typing import Any
 
@@ -11,22 +11,26 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from qmc_dask.data import ids
+from qmc_dask.data.levels import Levels
 from qmc_dask.data.observations import Observations
-from qmc_dask.display import say
+from qmc_dask.display import counted, say
 from qmc_dask.errors import MAX_RANK, FitError, InputError
 from qmc_dask.ingestion import readers
 from qmc_dask.ingestion.pipeline import as_observations
-from qmc_dask.kernels import links
-from qmc_dask.likelihoods import ordinal as likelihoods
-from qmc_dask.model.axes import Axis
+from qmc_dask.likelihoods import choice as likelihoods
+from qmc_dask.model.matrix import CompletedMatrix
 from qmc_dask.model.model import Model, load
-from qmc_dask.model.ranking import Seen
+from qmc_dask.model.ranking import Seen, SeenSoFar
+from qmc_dask.model.schema import Description
+from qmc_dask.model.validation import Validation
 from qmc_dask.parallel.preflight import check_cluster
 from qmc_dask.parallel.runners import ClusterRunner, choose_runner, serial_blas
 from qmc_dask.solvers import choice
+from qmc_dask.solvers.base import Solver
 from qmc_dask.solvers.checkpoints import Checkpoint
 from qmc_dask.solvers.loop import Loop, Outcome
-from qmc_dask.solvers.problem import Problem, Solver, Start, plan
+from qmc_dask.solvers.planning import plan
+from qmc_dask.solvers.problem import Problem, WarmStart
 from qmc_dask.store import groups, locations
 from qmc_dask.store.locations import Location, is_location
 
@@ -101,15 +105,15 @@ def fit(
     whole = as_observations(data, runner, progress, **for_data)
     if isinstance(runner, ClusterRunner):
         check_cluster(runner, *([f"{whole.stored.folder}/zarr.json"] if whole.stored else []))
-    start = _start(earlier, whole, forget)
+    start = _warm_start(earlier, whole, forget)
     is_share = isinstance(validation, numbers.Real)
     train, validation = whole.split_in_place(float(validation), seed, runner) if is_share else (whole, validation)
     if not len(train):
         raise InputError("There are no observations to fit.")
 
     solver = choice.choose(solver, train, rank)
-    likelihood = likelihoods.choose(likelihood, train, solver.prefers_levels)
-    rank = int(rank or (earlier.rank if earlier else solver.choose_rank(train)))
+    likelihood = likelihoods.choose(likelihood, train.labels.levels, solver.prefers_levels)
+    rank = int(rank or (earlier.base.rank if earlier else solver.choose_rank(train)))
     if tol and not solver.tol:
         warnings.warn(f"tol has no effect on the {solver.name} solver, which runs for its draws.", stacklevel=2)
     seed, tol = int(seed), solver.tol if tol is None else tol
@@ -119,46 +123,44 @@ def fit(
     problem = Problem(train, likelihood, rank, seed, tol, runner, bounds, streamed, start)
     problem.pulse = pulse or problem.pulse
     solver.check(problem)
-    where = f"in {len(bounds)} task{'s' * (len(bounds) > 1)}" + ", streamed from the store" * streamed
+    where = f"in {counted(len(bounds), 'task')}" + (", streamed from the store" if streamed else "")
     say(f"Fitting rank {rank} by {solver.name} with the {likelihood.name} likelihood, {where}", progress)
 
     settings = {
         "solver": solver.name,
         "options": asdict(solver),
         "rank": rank,
-        "likelihood": repr(likelihood),
+        "likelihood": likelihood.describe(),
         "seed": seed,
     }
-    held_out, build = _held_out(validation, problem, for_validation), _Builder(train, settings)
+    levels = likelihood.levels(train.labels.levels)
+    held_out = _held_out(validation, levels, for_validation)
     loop = Loop(
         solver,
         problem,
         max_iter=max_iter or solver.max_iter(train),
         settings=cache(lambda: settings | _inputs(problem, held_out)),
-        validate=(lambda factors: build(Outcome(factors, [], False, "")).evaluate(held_out)) if held_out else None,
+        validate=Validation(held_out, train.labels, levels) if held_out else None,
         checkpoint=checkpoint,
         callback=callback,
         show=progress,
     )
     try:
         with serial_blas():
-            return replace(build(loop.run()), seen=(Seen(whole),), knows_training=True)
+            outcome = loop.run()
     except np.linalg.LinAlgError as error:
         raise FitError(f"The fit broke down ({error}). Check any sigma or thresholds given.") from error
+    return Model(_matrix(outcome, train, levels), _description(outcome, train, settings), SeenSoFar(Seen(whole)))
 
 
-class _Builder:
-    """Makes models from factors. The indexes of ids are built once, since validation needs a model each time."""
+def _matrix(outcome: Outcome, data: Observations, levels: Levels) -> CompletedMatrix:
+    factors = outcome.factors.transposed() if data.labels.transposed else outcome.factors
+    return CompletedMatrix.of(data.row_ids, data.column_ids, factors, levels)
 
-    def __init__(self, data: Observations, settings: dict[str, Any]) -> None:
-        self.data, self.indexes = data, (ids.Index(data.row_ids), ids.Index(data.column_ids))
-        self.settings = settings | {"mean": data.tally.mean, "mean_weight": data.tally.mean_weight}
 
-    def __call__(self, outcome: Outcome) -> Model:
-        factors = outcome.factors.transposed() if self.data.labels.transposed else outcome.factors
-        levels = None if factors.link.kind == links.GAUSSIAN else self.data.levels
-        axes = Axis(self.indexes[0], factors.rows), Axis(self.indexes[1], factors.columns)
-        return Model(*axes, factors, levels, outcome.history, outcome.converged, outcome.stop_reason, self.settings)
+def _description(outcome: Outcome, data: Observations, settings: dict[str, Any]) -> Description:
+    of_data = {"mean": data.tally.mean, "mean_weight": data.tally.mean_weight}
+    return Description(outcome.history, outcome.converged, outcome.stop_reason, settings | of_data)
 
 
 def _check_numbers(rank: Any, max_iter: Any, tol: Any, seed: Any) -> None:
@@ -193,27 +195,29 @@ def _without(options: dict[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in names}
 
 
-def _held_out(validation: Any, problem: Problem, options: dict[str, Any]) -> Observations | None:
+def _held_out(validation: Any, levels: Levels, options: dict[str, Any]) -> Observations | None:
     """Validation data, read as the training data was."""
     if validation is None:
         return None
-    levels = {} if isinstance(problem.likelihood, likelihoods.Gaussian) else {"levels": problem.data.levels}
-    reading: dict[str, Any] = {} if readers.is_stored(validation) else options | {"as_is": True} | levels
+    on_scale = {"as_is": True, "levels": levels.values} if levels else {"as_is": True}
+    reading: dict[str, Any] = {} if readers.is_stored(validation) else options | on_scale
     held_out = as_observations(validation, **reading)
     if not len(held_out):
         raise InputError("There are no observations to validate on.")
     return held_out
 
 
-def _earlier(init: Any) -> Model | None:
-    if init is None or isinstance(init, Model):
-        return init
+def _earlier(init: Any) -> CompletedMatrix | None:
+    if init is None:
+        return None
+    if isinstance(init, Model):
+        return init.matrix
     if not is_location(init):
         raise InputError(f"init must be a model or its path, not {type(init).__name__}.")
-    return load(init)
+    return load(init).matrix
 
 
-def _check_nothing_is_forgotten(earlier: Model, data: Observations, found: tuple[Any, Any]) -> None:
+def _check_nothing_is_forgotten(earlier: CompletedMatrix, data: Observations, found: tuple[Any, Any]) -> None:
     """`found` holds the place in `earlier` of each of the data's rows, and of each of its columns."""
     losses = []
     for name, axis, present in (("rows", earlier.rows, found[0]), ("columns", earlier.columns, found[1])):
@@ -229,7 +233,7 @@ def _check_nothing_is_forgotten(earlier: Model, data: Observations, found: tuple
         )
 
 
-def _start(earlier: Model | None, data: Observations, forget: bool) -> Start | None:
+def _warm_start(earlier: CompletedMatrix | None, data: Observations, forget: bool) -> WarmStart | None:
     if earlier is None:
         return None
     found = earlier.rows.find(ids.from_array(data.row_ids)), earlier.columns.find(ids.from_array(data.column_ids))
@@ -238,7 +242,7 @@ def _start(earlier: Model | None, data: Observations, forget: bool) -> Start | N
     if max(found[0].max(), found[1].max()) < 0:
         raise InputError("The model given as init shares no id with the data.")
     factors = earlier.factors.transposed() if data.labels.transposed else earlier.factors
-    return Start(factors, *data.labels.orient(*found))
+    return WarmStart(factors, *data.labels.orient(*found))
 
 
 def _inputs(problem: Problem, held_out: Observations | None) -> dict[str, Any]:

@@ -7,14 +7,13 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, Tr
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from qmc_dask.data.ids import BadCell
+from qmc_dask.data.cells import BadCell
 from qmc_dask.errors import InputError
 from qmc_dask.fitting import fit
-from qmc_dask.ingestion.checks.strays import Spectrum, Strays, check_strays
+from qmc_dask.ingestion.checks.strays import Histogram, Strays, check_strays
 from qmc_dask.ingestion.options import Options, spelled
 from qmc_dask.ingestion.pipeline import ingest
 from qmc_dask.ingestion.values import code_values
-from qmc_dask.model.scores import Forecast
 
 
 class _Estimator(BaseEstimator):
@@ -30,7 +29,7 @@ class _Estimator(BaseEstimator):
 
 def _check_values(values: np.ndarray) -> None:
     try:
-        check_strays(Spectrum.among(values), Options())
+        check_strays(Histogram.among(values), Options())
     except Strays as strays:
         raise InputError(
             f"The values {', '.join(map(spelled, strays.values))} stand apart from the scale of the others. "
@@ -80,7 +79,7 @@ class MatrixCompleter(RegressorMixin, _Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """(n, K), in the order of `classes_`. A Gaussian model has neither."""
         check_is_fitted(self)
-        return self.model_.predict_proba(*self._pairs(X))[:, np.argsort(self.model_.require_levels("Probabilities"))]
+        return self.model_.predict_proba(*self._pairs(X))[:, np.argsort(self.model_.matrix.levels.values)]
 
     @property
     def classes_(self) -> np.ndarray:
@@ -138,22 +137,17 @@ class OrdinalImputer(OneToOneFeatureMixin, TransformerMixin, _Estimator):
         blank, first = np.isnan(numbers), model.shape[0]
         rows, columns = np.nonzero(~blank & blank.any(axis=1, keepdims=True))
         if len(rows):
-            values = numbers[rows, columns]
-            if model.levels is not None:  # A fold of training data may have missed a rare level.
-                values = model.levels[abs(values[:, None] - model.numbers).argmin(axis=1)]
-            model = model.fold_in((first + rows, columns, values))
+            levels = model.matrix.levels  # A fold of training data may have missed a rare one, so take the nearest.
+            model = model.fold_in((first + rows, columns, levels.decode(levels.encode(numbers[rows, columns]))))
         rows, columns = np.nonzero(blank)
-        forecast = Forecast.of(model.factors, model.rows.find(first + rows), np.ascontiguousarray(columns))
-        levels = model.levels
-        cells[blank] = (
-            levels[forecast.median()] if self.fill == "level" and levels is not None else forecast.typical(levels)
-        )
+        entries = model.matrix.entries(model.matrix.rows.find(first + rows), np.ascontiguousarray(columns))
+        cells[blank] = entries.fills(expected=self.fill == "expected")
         return cells
 
     def _read(self, X: Any, reset: bool) -> tuple[np.ndarray, np.ndarray]:
         """A copy of the table, and its cells as numbers: words are their places among the levels, and blanks NaN."""
         options = Options(levels=self.levels)
-        if options.declared.dtype != object:
+        if not options.declared.are_words:
             cells = validate_data(self, X, dtype=float, ensure_all_finite="allow-nan", reset=reset, copy=True)
             return cells, cells
         cells = validate_data(self, X, dtype=object, ensure_all_finite=False, reset=reset, copy=True)
@@ -162,7 +156,7 @@ class OrdinalImputer(OneToOneFeatureMixin, TransformerMixin, _Estimator):
         except BadCell as fault:
             line, column = divmod(fault.position, cells.shape[1])
             raise InputError(f"X[{line}, {column}]: {fault.reason}.") from None
-        return cells, coded.distinct[coded.codes].reshape(cells.shape)
+        return cells, coded.decoded().reshape(cells.shape)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,22 +1,24 @@
 """Generated matrices, written block by block so that their size is limited only by the disk."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.data.observations import Labels, Observations, build
+from qmc_dask.data.labels import Labels
+from qmc_dask.data.levels import Levels
+from qmc_dask.data.observations import Observations, build
 from qmc_dask.errors import MAX_DIMENSION, MAX_RANK, InputError
-from qmc_dask.ingestion.pipeline import STORED_CHUNK
+from qmc_dask.ingestion.merge import STORED_CHUNK
 from qmc_dask.kernels import assembly, products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.dense import largest_entry
 from qmc_dask.kernels.random import choose
 from qmc_dask.kernels.vectors import Array, pad
-from qmc_dask.likelihoods.ordinal import Ordinal, Probit
+from qmc_dask.likelihoods.ordinal import Logit, Ordinal, Probit
 from qmc_dask.store.locations import Location
 
 RATING_THRESHOLDS = (-2.3, -1.43, -0.23, 1.0)
@@ -59,31 +61,26 @@ def ratings(
     rng, deviations = np.random.default_rng(seed), np.arange(1, 25) ** -0.55
     deviations *= 0.62 / np.linalg.norm(deviations)
 
-    def factors(size: int, bias: int) -> Array:
+    def factors(size: int, pinned: int) -> Array:
         drawn = (
             rng.standard_t(4, (size, 26)).astype(np.float32) / 2**0.5
             if heavy_tails
             else rng.standard_normal((size, 26), np.float32)
         )
         drawn *= np.append(np.sqrt(deviations), [0.5, 0.5])
-        drawn[:, 49 - bias] = 1
+        drawn[:, pinned] = 1
         return drawn
 
-    truth = Truth(factors(n_rows, 24), factors(n_columns, 25))
+    truth = Truth(factors(n_rows, pinned=25), factors(n_columns, pinned=24))
     activity, popularity = rng.lognormal(0, 1.2, n_rows), np.minimum(rng.lognormal(0, 1.9, n_columns), 250)
     long, short = (activity, popularity) if n_rows >= n_columns else (popularity, activity)
     counts = np.zeros(len(long))
     for _ in range(50):  # What the busiest of the longer side cannot hold goes to the others.
-        room = long * (counts < len(short))
+        room = np.where(counts < len(short), long, 0)
         counts = np.minimum(counts + room * (n_observations - counts.sum()) / max(room.sum(), 1e-9), len(short))
     counts = np.diff(np.round(counts.cumsum()), prepend=0).clip(0, len(short)).astype(np.int64)
-    observe = partial(
-        _quantize,
-        RATING_THRESHOLDS,
-        "logit" if heavy_tails else "probit",
-        math.sqrt(3) / math.pi if heavy_tails else 1.0,
-    )
-    return _generate(truth, [(counts, short)], observe, np.arange(1, 6), seed, path, force)
+    likelihood = Logit(RATING_THRESHOLDS, math.sqrt(3) / math.pi) if heavy_tails else Probit(RATING_THRESHOLDS, 1.0)
+    return _generate(truth, [(counts, short)], likelihood.observe, _from_one(5), seed, path, force)
 
 
 def quantized(
@@ -120,8 +117,7 @@ def quantized(
         (rng.binomial((short == half).sum(), np.where(long == half, p, p if q is None else q)), short == half)
         for half in (True, False)
     ]
-    observe = partial(_quantize, likelihood.thresholds, likelihood.name, likelihood.sigma)
-    return _generate(truth, patterns, observe, np.arange(len(likelihood.thresholds) + 1) + 1, seed, path, force)
+    return _generate(truth, patterns, likelihood.observe, _from_one(len(likelihood.thresholds) + 1), seed, path, force)
 
 
 def paper_likelihood(levels: int) -> Probit:
@@ -165,7 +161,7 @@ def low_rank(
         truth,
         [(rng.binomial(short, p, long), np.ones(short))],
         partial(_perturb, noise),
-        np.empty(0),
+        Levels(),
         seed,
         path,
         force,
@@ -179,12 +175,16 @@ def _check(n_rows: int, n_columns: int, rank: int, *shares: float) -> None:
         raise InputError("The share of observed entries must lie between 0 and 1.")
 
 
+def _from_one(n_levels: int) -> Levels:
+    return Levels(np.arange(n_levels) + 1, declared=True)
+
+
 def _norm(left: Array, right: Array) -> float:
     return float(np.linalg.norm(np.linalg.qr(left).R @ np.linalg.qr(right).R.T))
 
 
 def _generate(
-    truth: Truth, patterns: list[tuple[Array, Array]], observe: Callable[..., Array], levels: Array,
+    truth: Truth, patterns: list[tuple[Array, Array]], observe: Callable[..., Array], levels: Levels,
     seed: int, path: Location | None, force: bool,
 ) -> Generated:  # fmt: skip
     """Each pattern gives every long row a number of entries, and each short column its weight among them."""
@@ -196,7 +196,7 @@ def _generate(
         partial(_block, a, long[a:b], short, [(counts[a:b], weights) for counts, weights in patterns], observe, seed)
         for a, b in pairwise(bounds)
     )
-    labels = Labels(np.arange(len(long)), np.arange(len(short)), transposed, levels, len(levels) > 0)
+    labels = Labels(np.arange(len(long)), np.arange(len(short)), transposed, levels)
     return Generated(build(labels, makers, path, force), truth)
 
 
@@ -208,15 +208,7 @@ def _block(
     columns = np.concatenate([choose(counts, weights, int(rng.integers(2**62))) for counts, weights in patterns])
     starts, columns, order = assembly.arrange(rows, columns, len(long), len(short))
     scores = products.scores(pad(long, long.dtype), pad(short, long.dtype), rows[order], columns)
-    return Block.of(first, starts, columns, observe(scores, rng), np.empty(0))
-
-
-def _quantize(thresholds: Sequence[float], name: str, sigma: float, scores: Array, rng: np.random.Generator) -> Array:
-    noisy = scores + sigma * (rng.logistic(size=len(scores)) if name == "logit" else rng.standard_normal(len(scores)))
-    levels = np.zeros(len(scores), np.uint8)
-    for threshold in thresholds:
-        levels += noisy > threshold
-    return levels
+    return Block.of(first, starts, columns, observe(scores, rng))
 
 
 def _perturb(noise: float, scores: Array, rng: np.random.Generator) -> Array:

@@ -52,8 +52,9 @@ class SamplingGraph(NamedTuple):
             return "Too poor for recovery: fewer than three entries for each row and column allow little but biases."
         if self.sigma_2 > 0.8 * self.sigma_1:
             return "Too poor for even recovery: the entries form weakly linked clusters, with doubt between them."
-        empty = self.empty_rows + self.empty_columns
-        return "Well connected." + f" Nothing can be recovered in its {empty:,} empty rows and columns." * (empty > 0)
+        if empty := self.empty_rows + self.empty_columns:
+            return f"Well connected. Nothing can be recovered in its {empty:,} empty rows and columns."
+        return "Well connected."
 
 
 def sampling_graph(data: Any) -> SamplingGraph:
@@ -94,7 +95,7 @@ def _derivatives(likelihood: Ordinal, alpha: float) -> tuple[Array, Array]:
         raise InputError("The theory needs a Probit or Logit with its thresholds and sigma, such as model.likelihood.")
     grid, n_levels = np.linspace(-alpha, alpha, 2001), len(likelihood.thresholds) + 1
     levels = np.repeat(np.arange(n_levels, dtype=np.uint8), len(grid))
-    block = Block.of(0, np.array([0, len(levels)]), np.zeros(len(levels), np.uint32), levels, np.empty(0))
+    block = Block.of(0, np.array([0, len(levels)]), np.zeros(len(levels), np.uint32), levels)
     link = Link.ordinal(likelihood.kind, np.array(likelihood.thresholds))
     return links.slopes(block, link, np.tile(grid, n_levels), np.full(len(levels), 1 / likelihood.sigma))
 

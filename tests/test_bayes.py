@@ -9,9 +9,14 @@ import qmc_dask
 from qmc_dask import Gibbs, Variational, fit, synthetic
 from qmc_dask.kernels import gibbs, links
 from qmc_dask.kernels.block import Block
-from qmc_dask.kernels.variational import Posterior, RowPrior
+from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, ColumnTerms, RowPrior
 from qmc_dask.kernels.vectors import pad
-from qmc_dask.solvers.bayes.priors import canonical
+from qmc_dask.solvers.bayes import sides
+from qmc_dask.solvers.bayes.basis import canonical
+from qmc_dask.solvers.bayes.columns import Steps, improve_columns
+from qmc_dask.solvers.bayes.priors import Moments, Prior
+from qmc_dask.solvers.bayes.rows import RowSums
+from qmc_dask.solvers.bayes.schedule import phase_at
 
 
 @pytest.mark.parametrize(("kind", "cdf"), [(links.PROBIT, special.ndtr), (links.LOGIT, special.expit)])
@@ -26,14 +31,14 @@ def test_the_sampler_agrees_with_quadrature(kind, cdf):
     variance = scores**2 @ density / density.sum() - mean**2
 
     owners = np.arange(copies, dtype=np.uint32).repeat(2)
-    rows = Block.of(0, np.arange(2 * copies + 1), owners, np.tile(levels, copies).astype(np.uint8), np.empty(0))
+    rows = Block.of(0, np.arange(2 * copies + 1), owners, np.tile(levels, copies).astype(np.uint8))
     blocks, link = (rows, rows.transposed(copies)), links.Link.ordinal(kind, edges[1:-1])
-    sides = [Posterior(*[pad(np.ones((b.height, 1)), np.float32)] * 2, np.ones(b.height, np.float32)) for b in blocks]
+    sides = [gibbs.Draw(pad(np.ones((b.height, 1)), np.float32), np.ones(b.height, np.float32)) for b in blocks]
     for sweep in range(60):
         own, other = sides[sweep % 2], sides[1 - sweep % 2]
-        prior = RowPrior(pad(np.full((len(own.means), 1), 0.5), np.float32), pad(np.eye(1), np.float32), np.inf)
-        gibbs.draw(blocks[sweep % 2], link, own, prior, other.means, other.scales[:0], sweep)
-    drawn = sides[0].means[:, 0].reshape(-1, 2) * sides[1].means[:, :1]
+        prior = RowPrior(pad(np.full((len(own.factors), 1), 0.5), np.float32), pad(np.eye(1), np.float32), np.inf)
+        gibbs.draw(blocks[sweep % 2], link, own, prior, other.factors, None, sweep)
+    drawn = sides[0].factors[:, 0].reshape(-1, 2) * sides[1].factors[:, :1]
     np.testing.assert_allclose(drawn.mean(axis=0), mean, atol=0.03)
     np.testing.assert_allclose(drawn.var(axis=0), variance, rtol=0.06)
 
@@ -42,8 +47,8 @@ def test_the_canonical_basis_keeps_every_score():
     rng = np.random.default_rng(0)
     u, v = rng.normal(1, 1, (50, 5)), rng.normal(-1, 2, (40, 5))
     u[:, -1] = v[:, -2] = 1
-    row_turn, column_turn = canonical(u.T @ u, v.T @ v)
-    a, b = u @ row_turn, v @ column_turn
+    row_change, column_change = canonical(u.T @ u, v.T @ v)
+    a, b = u @ row_change, v @ column_change
     np.testing.assert_allclose(a @ b.T, u @ v.T, atol=1e-9)
     np.testing.assert_allclose((a.T @ a / 50)[:3, :3], np.diag((b.T @ b / 40).diagonal()[:3]), atol=1e-4)
 
@@ -117,3 +122,74 @@ def test_a_tiny_given_sigma(solver):
     for (data, truth), likelihood, most in cases:
         model = fit(data, solver=solver, likelihood=likelihood)
         assert truth.error(model.row_factors, model.column_factors) < most
+
+
+def side_from_known_prior(n=20_000):
+    """Rows of rank 2 whose mean follows one of three features, and whose squared scales are Gamma(30, 30)."""
+    rng = np.random.default_rng(0)
+    features = np.linalg.qr(np.column_stack([np.ones(n), rng.normal(size=(n, 2))])).Q * np.sqrt(n)
+    features = (features * np.sign(features[0, 0])).astype(np.float32)
+    weights, root = np.array([[0.2, -0.1, 0.5, 1], [0.6, 0.3, -0.4, 0], [0, 0, 0, 0]]), np.zeros((4, 4))
+    root[:3, :3] = np.tril(rng.uniform(0.2, 0.7, (3, 3)))
+    factors = pad(features @ weights + rng.normal(size=(n, 4)) @ root.T, np.float32)
+    scales = np.sqrt(rng.gamma(30, 1 / 30, n)).astype(np.float32)
+    return features, factors, scales, Prior(weights, None, root @ root.T, 30.0)
+
+
+@pytest.mark.parametrize("sampling", [False, True], ids=["learn", "draw"])
+def test_a_prior_is_recovered_from_its_rows(sampling):
+    (features, factors, scales, truth), rng = side_from_known_prior(), np.random.default_rng(1)
+    prior = Prior.initial(np.full(4, 0.1), pinned=COLUMN_BIAS, bias=0.0).with_features(3).with_scales()
+    for _ in range(8):
+        moments = prior.at(features, np.full(len(factors), 10**6)).moments(factors, scales)
+        prior = prior.draw(moments, 2.0, rng) if sampling else prior.learn(moments)
+    np.testing.assert_allclose(prior.weights, truth.weights, atol=0.03)
+    np.testing.assert_allclose(prior.covariance, truth.covariance, atol=0.03)
+    assert prior.scale_shape == pytest.approx(truth.scale_shape, rel=0.06)
+    assert (prior.weight_variances[2, :3] < 0.01 * prior.weight_variances[1, :3]).all()
+
+
+def test_a_learned_covariance_includes_the_rows_variances():
+    features, factors, scales, _ = side_from_known_prior()
+    priors = Prior.initial(np.full(4, 0.1), COLUMN_BIAS, 0.0).at(features[:, :1], np.ones(len(factors)))
+    variances = pad(np.tile([0.3, 0.2, 0.1, 0], (len(factors), 1)), np.float32)
+    certain, uncertain = (priors.prior.learn(priors.moments(factors, scales, x)) for x in (None, variances))
+    np.testing.assert_allclose(uncertain.covariance - certain.covariance, np.diag([0.3, 0.2, 0.1, 0]), atol=1e-4)
+
+
+@pytest.mark.parametrize("is_high_signal", [False, True])
+def test_columns_that_see_every_row_reach_their_optimum_in_one_step(is_high_signal):
+    """Then each one's Hessian is exactly the shared one. A step that overshoots is damped the next time."""
+    rng, free = np.random.default_rng(0), [0, 1, 3]
+    rows, values = rng.normal(0.3, 1, (50, 4)), rng.normal(size=(50, 6))
+    rows[:, COLUMN_BIAS] = 1
+    priors = Prior.initial(np.array([0.5, 0.2, 0.1, 0.3]), ROW_BIAS, 0.4).at(
+        np.ones((6, 1), np.float32), np.full(6, 50)
+    )
+    start, link = sides.at_prior_mean(priors.prior, 6), links.Link(links.GAUSSIAN, np.empty(0), np.empty(0))
+
+    def step(columns, last):
+        gradients = (values - rows @ columns.means[:, :4].T).T @ rows
+        gradients[:, ROW_BIAS] = 0
+        sums = RowSums(
+            columns=ColumnTerms(pad(gradients, np.float32), np.full(6, 50, np.float32), None),
+            row_squares=pad(np.tile((rows**2).sum(axis=0), (6, 1)), np.float32) if is_high_signal else None,
+            moments=Moments(50, rows.T @ rows, None, None, None),
+            left_out=None,
+            left_out_weight=0,
+        )
+        return improve_columns(columns, priors, sums, last, link, phase_at(20, False, False))
+
+    precision, design = np.diag(1 / np.array([0.5, 0.2, 0.3])), rows[:, free]
+    hessian = precision + design.T @ design
+    optimum = np.linalg.solve(hessian, design.T @ (values - rows[:, [ROW_BIAS]]) + (precision @ [0, 0, 0.4])[:, None]).T
+    columns, steps = step(start, Steps.none(start))
+    np.testing.assert_allclose(columns.means[:, free], optimum, atol=1e-5)
+    np.testing.assert_allclose(columns.variances[:, free], np.tile(1 / hessian.diagonal(), (6, 1)), rtol=1e-5)
+    assert (columns.means[:, 2] == 1).all()
+    assert not columns.variances[:, 2].any()
+
+    twice_too_far = steps._replace(vectors=2 * steps.vectors, slopes=2 * steps.slopes)
+    _, after = step(start._replace(means=start.means + twice_too_far.vectors), twice_too_far)
+    np.testing.assert_allclose(after.damping, 1.7, rtol=1e-3)
+    np.testing.assert_allclose(after.vectors, -steps.vectors / 1.7, atol=1e-4)

@@ -9,7 +9,7 @@ from scipy import special
 import qmc_dask
 from qmc_dask import FitError, InputError, LogBarrier, Logit, Probit, ProjectedGradient, fit, synthetic, theory
 from qmc_dask.parallel.runners import Runner
-from qmc_dask.solvers.bhaskar import barrier
+from qmc_dask.solvers.bhaskar import nesterov
 from qmc_dask.solvers.problem import Problem
 
 PAPER = synthetic.paper_likelihood(5)
@@ -29,7 +29,6 @@ def test_both_constraints_hold(generated, solver):
     model = fit(generated.data, rank=2, solver=solver, likelihood=PAPER, max_iter=150)
     assert abs(dense(model)).max() <= 0.6
     assert np.linalg.matrix_rank(dense(model)) == 2
-    assert isinstance(model.history[-1]["rank_deficient"], bool)
     folded = model.fold_in((["new"] * 9, np.arange(9), [5] * 9))
     assert abs(folded.latent("new", np.arange(120))).max() <= 0.6 + 1e-12
 
@@ -50,15 +49,22 @@ def test_objective_and_gradient_match_a_dense_reference(bounds, likelihood, cdf)
 
     problem, link = Problem(data, likelihood, 2, 0, 0.0, Runner(2), bounds), likelihood.start(data)[0]
     u, v, du, dv = (0.5 * rng.normal(size=(n, 3)) for n in (40, 25, 40, 25))
-    state = barrier._begin(problem, problem.blocks, u, v, link, 1.0, np.array([0.7]))
+    state = nesterov.Descent(problem, problem.blocks).start(u, v, link, 1.0, np.array([0.7]))
     assert state.objective == pytest.approx(objective(u, v), rel=1e-9)
-    pulls = np.concatenate([rows.pulls for rows in state.rows.collect()]), state.columns.pulls
+    descents = state.rows.joined().descent, state.columns.descent
     squares = (2 * 0.18 * u @ v.T / (1 - (0.18 * u @ v.T) ** 2)) ** 2
     sides = zip(data.tally.counts, (25, 40), (squares.sum(axis=1), squares.sum(axis=0)), strict=True)
-    stiffness = (barrier._stiffness(*side, link, 0.7, 1 / 0.18) for side in sides)
-    slope = -sum(np.vdot(pull * scale, step) for pull, scale, step in zip(pulls, stiffness, (du, dv), strict=True))
+    curvatures = (nesterov.row_curvatures(*side, link, 0.7, 1 / 0.18) for side in sides)
+    slope = -sum(np.vdot(d * scale, step) for d, scale, step in zip(descents, curvatures, (du, dv), strict=True))
     remainders = [objective(u + t * du, v + t * dv) - state.objective - t * slope for t in (1e-2, 1e-3)]
     assert np.log10(remainders[0] / remainders[1]) == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.parametrize(("rank", "certified"), [(1, False), (2, True)])
+def test_the_spare_dimension_vanishes_only_if_the_rank_is_enough(rank, certified):
+    data = synthetic.low_rank(60, 50, 2, p=1.0).data
+    model = fit(data, rank=rank, solver=LogBarrier(alpha=30, lam=1e-3), likelihood="gaussian")
+    assert model.history[-1]["rank_deficient"] is certified
 
 
 def test_cross_validation_beats_a_tiny_weight():

@@ -101,7 +101,7 @@ def test_a_worker_killed_in_round_five_and_one_that_joins(client, processes, sto
 
 
 def test_more_workers_bring_more_tasks(client, processes, store, direct, monkeypatch):
-    monkeypatch.setattr("qmc_dask.solvers.problem.LEAST_TASK", 1000)
+    monkeypatch.setattr("qmc_dask.solvers.planning.LEAST_TASK", 1000)
 
     def meddle(line):
         if line["iteration"] == 12:

@@ -15,7 +15,7 @@ from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.jit import kernel
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.random import normals
-from qmc_dask.kernels.variational import Packed, Posterior, Pulls, RowPrior, sweep
+from qmc_dask.kernels.variational import Packed, Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import blank, pad
 
 THRESHOLDS = np.array([-1.0, -0.9, 0.4, 2.0])
@@ -38,9 +38,7 @@ def reference(kind, levels, scores, thresholds=THRESHOLDS, h=1e-3):
 
 
 def one_row(levels):
-    return Block.of(
-        0, np.array([0, len(levels)]), np.zeros(len(levels), np.uint32), levels.astype(np.uint8), np.empty(0)
-    )
+    return Block.of(0, np.array([0, len(levels)]), np.zeros(len(levels), np.uint32), levels.astype(np.uint8))
 
 
 def random_block(rng, height=9, width=70):
@@ -56,7 +54,7 @@ def test_links_far_into_both_tails(kind, dtype, tolerance):
     scores, levels = (x.reshape(-1) for x in np.meshgrid(np.linspace(-40, 40, 321), np.arange(5)))
     loss, slope, curvature = reference(kind, levels, scores)
     link, block, scores = Link.ordinal(kind, THRESHOLDS), one_row(levels), scores.astype(dtype)
-    found = links.slopes(block, link, scores, scores[:0])
+    found = links.slopes(block, link, scores)
     np.testing.assert_allclose(found[0], slope, rtol=tolerance / 10, atol=tolerance / 10)
     np.testing.assert_allclose(found[1], curvature, atol=tolerance)
     assert links.threshold_terms(block, link, scores).loss == pytest.approx(loss.sum(), rel=tolerance / 1e3)
@@ -100,13 +98,14 @@ def test_variational_sweep(rank):
     bend = (w * (step @ v.T) ** 2).sum(axis=1) + ((w @ t) * step**2 + step @ precision * step).sum(axis=1)
     step *= ((gradient * step).sum(axis=1) / (bend + 1e-30))[:, None]
     sums = (g - w * (step @ v.T)).T @ (u + step) - (w.T @ s) * v
-    sums[:, -2] = w.sum(axis=0)
+    sums[:, -2] = 0
 
     u32, v32, t32, mean32, precision32 = (pad(x, np.float32) for x in (u, v, t, mean, precision))
-    own, none = Posterior(u32, blank(u32), np.ones(9, np.float32)), np.empty(0, np.float32)
-    pulls, prior = Pulls(blank(v32), none), RowPrior(mean32, precision32, np.inf)
-    sweep(block, Link.ordinal(links.PROBIT, THRESHOLDS), own, prior, Packed.of(Posterior(v32, t32, none)), pulls)
-    for found, expected in [(own.means, u + step), (own.variances, s), (pulls.sums, sums)]:
+    own, columns = Posterior(u32, blank(u32), np.ones(9, np.float32)), Posterior(v32, t32, np.ones(70, np.float32))
+    link, prior = Link.ordinal(links.PROBIT, THRESHOLDS), RowPrior(mean32, precision32, np.inf)
+    terms = sweep(block, link, own, prior, Packed.of(columns, has_scales=False))
+    np.testing.assert_allclose(terms.curvatures, w.sum(axis=0), rtol=2e-3)
+    for found, expected in [(own.means, u + step), (own.variances, s), (terms.gradients, sums)]:
         np.testing.assert_allclose(found[:, :used], expected, rtol=2e-3, atol=1e-3)
 
 
@@ -114,11 +113,10 @@ def test_variational_sweep(rank):
 @pytest.mark.parametrize("rank", [1, 8, 21])
 def test_newton_finds_each_rows_optimum(kind, rank):
     rng = np.random.default_rng(rank)
-    (block, levels, weights), v, none = random_block(rng), rng.normal(size=(70, rank)), np.empty(0, np.float32)
-    solution = newton.Solution(pad(30 * rng.normal(size=(9, rank)), float), np.empty((0, 0, 0), np.float32), none, none)
-    ridge = newton.Ridge(pad(0.1 * np.eye(rank), float), 0.1)
-    totals = newton.solve(block, Link.ordinal(kind, THRESHOLDS), 0.3, ridge, pad(v, float), solution)
-    u = solution.factors[:, :rank]
+    (block, levels, weights), v, start = random_block(rng), rng.normal(size=(70, rank)), 30 * rng.normal(size=(9, rank))
+    u, totals = newton.solve(
+        block, Link.ordinal(kind, THRESHOLDS), 0.3, newton.Ridge(0.1 * np.eye(rank), 0.1), v, start
+    )
     loss, slope, _ = reference(kind, levels, u @ v.T + 0.3)
     np.testing.assert_allclose((weights * slope) @ v, 0.1 * u, atol=1e-4)
     assert totals.loss == pytest.approx((weights * loss).sum())
@@ -140,7 +138,7 @@ def augment(kind, work, n):
 def test_drawn_noise_has_the_truncated_distribution(kind, low, high):
     n = 20_000
     work = links.workspace(n, np.float32)
-    work[[links.LOW, links.HIGH, links.SHARPNESS, links.WEIGHT]] = np.array([low, high, 1, 1])[:, None]
+    work[[links.LOW, links.HIGH, links.INVERSE_NOISE, links.WEIGHT]] = np.array([low, high, 1, 1])[:, None]
     augment(kind, work, n)
     precision = work[links.CURVATURE, :n].astype(float)
     z = (work[links.SLOPE, :n] / precision).clip(low + 1e-9, high)
@@ -169,12 +167,12 @@ def test_barrier_across_tiles():
     u, v = rng.normal(size=(201, 3)), rng.normal(size=(1031, 3))
     u *= 0.999 / abs(u @ v.T).max()
     x = u @ v.T
-    value, left, right = dense.barrier(u, v)
-    assert value == pytest.approx(-np.log1p(-(x**2)).sum(), rel=1e-11)
-    np.testing.assert_allclose(left[:, :-1], 2 * x / (1 - x**2) @ v, rtol=1e-8)
-    np.testing.assert_allclose(right[:, :-1], (2 * x / (1 - x**2)).T @ u, rtol=1e-8)
-    np.testing.assert_allclose(right[:, -1], ((2 * x / (1 - x**2)) ** 2).sum(axis=0), rtol=1e-8)
-    assert dense.barrier(1.002 * u, v)[0] == np.inf
+    barrier = dense.barrier(u, v)
+    assert barrier.value == pytest.approx(-np.log1p(-(x**2)).sum(), rel=1e-11)
+    np.testing.assert_allclose(barrier.row_gradient, 2 * x / (1 - x**2) @ v, rtol=1e-8)
+    np.testing.assert_allclose(barrier.column_gradient, (2 * x / (1 - x**2)).T @ u, rtol=1e-8)
+    np.testing.assert_allclose(barrier.column_squares, ((2 * x / (1 - x**2)) ** 2).sum(axis=0), rtol=1e-8)
+    assert dense.barrier(1.002 * u, v).value == np.inf
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 9000) | st.integers(0, 3)), max_size=80))
@@ -193,11 +191,11 @@ def test_encoding_outgrows_its_table():
     assert assembly.encode(numbers, 100) is None
 
 
-def test_a_second_process_does_not_compile():
+def test_a_second_process_neither_compiles_nor_loads_numbas_library():
     assembly.count(np.zeros(1, np.uint32), 1)
     code = "import numpy as np; from qmc_dask.kernels import assembly as a; a.count(np.zeros(1, np.uint32), 1); "
-    code += "print(len(a._count.stats.cache_misses))"
-    assert python(code).strip() == "0"
+    code += "import sys; print(len(a._count.stats.cache_misses), 'numba.np.linalg' in sys.modules)"
+    assert python(code).strip() == "0 False"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Needs a path that cannot be made.")

@@ -18,7 +18,7 @@ from conftest import QUICK, triples
 
 import qmc_dask
 from qmc_dask import Observations, QMCError, StorageError, ingest
-from qmc_dask.ingestion import spill as shelf
+from qmc_dask.ingestion import spill
 from qmc_dask.jobs import settings
 from qmc_dask.store.credentials import redact
 
@@ -167,10 +167,10 @@ def test_a_url_with_two_colons_is_refused(ratings):
 
 @pytest.mark.parametrize("content", [b"", bytes(8), np.array([0, 1, 7], np.uint32).tobytes()])
 def test_kernels_are_not_given_indices_that_changed_on_disk(tmp_path, content):
-    waiting = shelf.shelve(np.arange(3, dtype=np.uint32), str(tmp_path / "codes"))
-    (tmp_path / "codes").write_bytes(content)
+    waiting = spill.put_aside(np.arange(3, dtype=np.uint32), str(tmp_path / "codes"))
+    Path(waiting.url).write_bytes(content)
     with pytest.raises(StorageError, match="changed or removed"):
-        shelf.fetch(waiting)
+        spill.fetch(waiting)
 
 
 def test_globs_and_folders_follow_links(cli, ratings):

@@ -91,7 +91,7 @@ def test_folding_in_a_training_row_gives_its_predictions(model, parts):
         abs(folded.predict(own["row"] + 1000, own["column"]) - model.predict(own["row"], own["column"])).mean() < 0.08
     )
     assert folded.shape == (280, 120)
-    assert np.shares_memory(folded.columns.side.means, model.columns.side.means)
+    assert np.shares_memory(folded.matrix.columns.side.means, model.matrix.columns.side.means)
     own = parts[0].to_frame().query("column < 5")
     folded = model.fold_in(own.assign(column=own["column"] + 1000))
     assert (

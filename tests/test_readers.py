@@ -16,6 +16,9 @@ from conftest import triples
 
 from qmc_dask import InputError, ingest
 from qmc_dask.ingestion import text
+from qmc_dask.ingestion.layout.header_rules import RULES
+from qmc_dask.ingestion.layout.heads import Head
+from qmc_dask.ingestion.pipeline import as_pattern
 
 LINES = [(1, 31, 4), (1, 52, 3.5), (7, 31, 2), (7, 600, 5), (12, 52, 1), (12, 600, 4)]
 CLEAN = {(str(row), str(column)): value for row, column, value in LINES}
@@ -124,10 +127,8 @@ def test_a_bad_line_is_named(read, monkeypatch, piece, line, cause):
         ("s,d,age,dept,y\n1,2,3,4,5\n", "--row NAME"),
         ("user,item,rating,score\n1,2,3,4\n", "--value"),
         ("id,q1,q2\n" + "".join(f"{k},{k % 5 + 1},{k % 4 + 1}\n" for k in range(30)), "--wide"),
-        (
-            "".join(f"{k},{k % 9},{[1, 2, 3, 4, 5, 99][k % 6]}\n" for k in range(60)).replace(",", ",i", 0),
-            "--missing=99|--wide",
-        ),
+        ("".join(f"{k},{k % 9},{[1, 2, 3, 4, 5, 99][k % 6]}\n" for k in range(60)), "looks like answers.*--wide"),
+        ("".join(f"{k},i{k % 9},{[1, 2, 3, 4, 5, 99][k % 6]}\n" for k in range(60)), "--missing=99"),
         ("".join(f"u{k},i{k % 9},{[1, 2, 3, 4, 5, -9][k % 6]}\n" for k in range(60)), "--missing=-9"),
         ("".join(f"u{k},i{k % 9},{99 if k % 6 else k / 5000}\n" for k in range(50000)), "--missing=99"),
         (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not text"),
@@ -142,6 +143,31 @@ def test_a_bad_line_is_named(read, monkeypatch, piece, line, cause):
 def test_refusals_name_the_cause(read, content, cause):
     with pytest.raises(InputError, match=cause):
         read(content)
+
+
+@pytest.fixture
+def read_pairs(tmp_path):
+    """As `read`, for a file of which only the ids matter."""
+
+    def run(content):
+        (tmp_path / "pairs.csv").write_text(content)
+        return as_pattern(tmp_path / "pairs.csv")
+
+    return run
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.judge.__name__)
+def test_each_header_rule_is_the_first_to_decide_its_example(rule):
+    grid = [line.split(",") for line in rule.example.split(" / ")]
+    head, tables = Head.of(grid, len(grid[-1]), rule.options), "wide" if rule.options.wide else "long"
+
+    def decides(candidate):
+        try:
+            return candidate.tables in ("all", tables) and candidate.judge(head) is not None
+        except InputError:
+            return True
+
+    assert next(filter(decides, RULES)) is rule
 
 
 def test_ids_may_start_like_a_comment(read):
@@ -394,7 +420,7 @@ def test_any_table_in_any_layout_order_and_pieces(tmp_path, layout, seed):
         makers = {"pandas": frame.copy, "arrow": lambda: pa.table(frame), "dask": lambda: dd.from_pandas(frame, pieces)}
         source = makers.get(layout, lambda: (frame["user"], frame["item"], frame["rating"]))()
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("scan.PIECE", "pipeline.STORED_CHUNK", "pipeline.MEMORY_CHUNK"):
+        for name in ("scan.PIECE", "merge.STORED_CHUNK", "merge.MEMORY_CHUNK"):
             patch.setattr(f"qmc_dask.ingestion.{name}", 8)
         patch.setattr(text, "PIECE_BYTES", 160)
         patch.setattr("qmc_dask.ingestion.pipeline.HELD", seed % 3)
@@ -420,14 +446,14 @@ def test_a_numbered_header_that_could_be_an_observation(read):
     ("content", "n"),
     [("user,title\nann,Up\n", 1), ("Name,Show\nann,Up\n", 1), ("ann,Up\nbo,Heat\n", 2), ("who,what\n7,8\n", 1)],
 )
-def test_headers_of_pairs(read, content, n):
-    assert len(read(content, pairs=True, as_is=True)) == n
+def test_headers_of_pairs(read_pairs, content, n):
+    assert len(read_pairs(content)) == n
 
 
 @pytest.mark.parametrize("content", ["ann,Up\nbo,1917\n", "new,new\n1,2\n3,4\n"])
-def test_a_first_pair_is_never_dropped_on_a_guess(read, content):
+def test_a_first_pair_is_never_dropped_on_a_guess(read_pairs, content):
     with pytest.raises(InputError, match="--header or --no-header"):
-        read(content, pairs=True, as_is=True)
+        read_pairs(content)
 
 
 @pytest.mark.parametrize("size", [600, 20_000])
@@ -567,10 +593,10 @@ def test_small_clean_tables_are_not_suspected(read):
     assert read("flu,COVID\n1,2\n2,3\n3,1\n", wide=True).shape == (3, 2)
 
 
-def test_pairs_beside_other_columns(read):
-    assert triples(read("rating,u,i\n5,1,10\n", pairs=True, as_is=True)).keys() == {("1", "10")}
+def test_pairs_beside_other_columns(read_pairs):
+    assert triples(read_pairs("rating,u,i\n5,1,10\n")).keys() == {("1", "10")}
     with pytest.raises(InputError, match="--row NAME"):
-        read("Id,u,i\n0,1,10\n1,2,20\n", pairs=True, as_is=True)
+        read_pairs("Id,u,i\n0,1,10\n1,2,20\n")
 
 
 def test_a_partition_of_a_wide_table_is_no_item(tmp_path):
@@ -670,7 +696,7 @@ def test_a_store_keeps_its_levels_when_it_is_read_again(tmp_path, levels):
     entries = [1, 2, 3], [1, 1, 2], [levels[0], levels[2], levels[1]]
     first = ingest(entries, tmp_path / "a.zarr", levels=levels)
     for again in (ingest(tmp_path / "a.zarr", tmp_path / "b.zarr"), ingest([first, tmp_path / "b.zarr"])):
-        assert (again.levels.tolist(), again.labels.declared, triples(again)) == (levels, True, triples(first))
+        assert (again.levels.tolist(), again.labels.levels.declared, triples(again)) == (levels, True, triples(first))
     assert ingest(first, missing=levels[1]).levels.tolist() == [levels[0], *levels[2:]]
 
 

@@ -6,11 +6,12 @@ import pytest
 import qmc_dask
 from qmc_dask import RTRMC, fit, synthetic
 from qmc_dask.kernels.vectors import pad
-from qmc_dask.likelihoods import ordinal as likelihoods
+from qmc_dask.likelihoods import choice as likelihoods
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.problem import Problem
-from qmc_dask.solvers.rtrmc import grassmann
-from qmc_dask.solvers.rtrmc.cost import Point, State
+from qmc_dask.solvers.rtrmc import cost, grassmann
+from qmc_dask.solvers.rtrmc.state import State
+from qmc_dask.solvers.rtrmc.trust_region import truncated_cg
 
 
 def error(generated, rank, solver="rtrmc"):
@@ -28,22 +29,20 @@ def observed(left, right, share=0.2):
 def test_taylor_slopes_of_gradient_and_exact_hessian(likelihood):
     rng, frame = np.random.default_rng(0), synthetic.quantized(40, 25, 3, p=0.5).data.to_frame()
     data = qmc_dask.ingest((frame["row"], frame["column"], frame["value"], rng.uniform(0.3, 3, len(frame))))
-    problem = Problem(data, likelihoods.choose(likelihood, data), 3, 0, 0.0, Runner(2), data.bounds(3))
+    problem = Problem(data, likelihoods.named(likelihood), 3, 0, 0.0, Runner(2), data.bounds(3))
     basis, rows = np.linalg.qr(rng.normal(size=(25, 3)))[0], problem.spread(np.zeros((40, 3)))
-    here = Point(
-        problem, State(rows, basis, 0.2, problem.likelihood.start(data)[0], 3, penalty=0.09), exact=True, dtype=float
-    )
-    direction = pad(rng.normal(size=(26, 3)), float)
-    direction[-1, 1:] = 0
-    grassmann.project(basis, direction)
-    slope, bend = here.magnitude * np.vdot(here.gradient, direction), np.vdot(direction, here.hessian(direction))
+    state = State(rows, basis, 0.2, problem.likelihood.start(data)[0], 3, penalty=0.09)
+    model = cost.quadratic_model(problem, state, exact=True, dtype=float)
+    direction = grassmann.tangent(basis, pad(rng.normal(size=(25, 3)), float), offset=0.7)
+    slope = model.gradient_norm * np.vdot(model.unit_gradient, direction)
+    bend = np.vdot(direction, model.hessian(direction))
 
-    def cost(t):
-        moved, triangle, offset = grassmann.retract(basis, 0.2, t * direction)
-        return here.solve(here.rows, moved, offset, triangle.T)[1][0].cost
+    def cost_at(t):
+        _, totals = cost.evaluate(problem, model.state, *grassmann.retract(basis, 0.2, t * direction))
+        return totals.cost
 
     steps = np.array([1e-3, 3e-4])
-    first = np.array([cost(t) for t in steps]) - here.totals.cost - steps * slope
+    first = np.array([cost_at(t) for t in steps]) - model.cost - steps * slope
     for remainder, order in [(first, 2), (first - steps**2 * bend / 2, 3)]:
         assert np.log(abs(remainder[0] / remainder[1])) / np.log(steps[0] / steps[1]) == pytest.approx(order, abs=0.2)
 
@@ -81,3 +80,35 @@ def test_noise_is_near_the_oracles():
     assert error(generated, 5) * np.sqrt(
         np.mean((generated.truth.left @ generated.truth.right.T) ** 2)
     ) < 1.1 * 0.5 / np.sqrt(10)
+
+
+def test_going_on_at_the_optimum_does_no_harm():
+    generated = synthetic.low_rank(60, 40, 2, p=0.6)
+    model = fit(generated.data, rank=2, solver="rtrmc", tol=0.0)
+    assert generated.truth.error(model.row_factors, model.column_factors) < 1e-10
+
+
+def test_noisy_data_with_a_rank_far_too_high_converges():
+    generated = synthetic.low_rank(500, 400, 4, oversampling=8, noise=0.3, seed=1)
+    assert error(generated, 9) < 1.05 * error(generated, 4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("least_eigenvalue", "radius"), [(0.5, 1e3), (0.5, 0.3), (-2.0, 5.0)])
+def test_truncated_cg(seed, least_eigenvalue, radius):
+    rng = np.random.default_rng(seed)
+    rotation, gradient, metric = np.linalg.qr(rng.normal(size=(12, 12))).Q, rng.normal(size=12), rng.uniform(1, 4, 12)
+    hessian = rotation * np.linspace(least_eigenvalue, 6, 12) @ rotation.T
+    step = truncated_cg(gradient, lambda x: hessian @ x, lambda x: x / metric, radius, forcing=1e-10)
+
+    def decrease(x):
+        return -gradient @ x - x @ hessian @ x / 2
+
+    assert step.decrease == pytest.approx(decrease(step.vector))
+    assert step.length == pytest.approx(np.sqrt(metric @ step.vector**2))
+    if radius == 1e3:
+        np.testing.assert_allclose(step.vector, -np.linalg.solve(hessian, gradient), atol=1e-8)
+    else:  # On the boundary, and at least as good as any step along the preconditioned gradient.
+        steepest = -gradient / metric / np.sqrt(gradient**2 @ (1 / metric))
+        assert step.length == radius
+        assert step.decrease >= max(decrease(t * steepest) for t in np.linspace(0, radius, 50)) - 1e-12

@@ -1,5 +1,7 @@
 """The contract that every solver meets."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ from conftest import SOLVERS, dense, identical
 import qmc_dask
 from qmc_dask import Checkpoint, FitError, Gaussian, InputError, Probit, StorageError, fit, synthetic
 from qmc_dask.model.baseline import bias_rmse
+from qmc_dask.solvers import settling
 
 
 @pytest.mark.parametrize("likelihood", ["probit", "logit", "gaussian"])
@@ -101,6 +104,39 @@ def test_validation_returns_the_best_iteration(parts, solver):
     )
 
 
+@pytest.mark.parametrize("likelihood", ["probit", "gaussian"])
+def test_validation_matches_ids_and_levels_of_its_own(parts, likelihood):
+    """These are blocked by the other side, lack a level, and have a stranger."""
+    frame = parts[1].to_frame().query("row < 60 and value > 1")
+    held_out = qmc_dask.ingest(pd.concat([frame, pd.DataFrame({"row": ["new"], "column": [3], "value": [2]})]))
+    model = fit(parts[0], rank=2, solver="variational", likelihood=likelihood, validation=held_out, max_iter=4)
+    assert held_out.labels.transposed != parts[0].labels.transposed
+    for name in ("rmse", "log_loss"):
+        assert model.history[-1][f"validation_{name}"] == pytest.approx(model.evaluate(held_out)[name])
+
+
+def test_a_checkpoint_outlives_a_new_option(parts, tmp_path):
+    @dataclass(frozen=True)
+    class Later(qmc_dask.Variational):
+        novelty: int = 1
+
+    options = {"rank": 2, "checkpoint": tmp_path / "c"}
+    fit(parts[0], solver="variational", max_iter=2, **options)
+    with pytest.raises(StorageError, match="different options"):
+        fit(parts[0], solver=Later(novelty=2), max_iter=3, **options)
+    lines = []
+    fit(parts[0], solver=Later(), max_iter=3, callback=lines.append, **options)
+    assert [line["iteration"] for line in lines] == [3]
+
+
+@pytest.mark.parametrize(("fall", "settled"), [(2.0, False), (0.9, True), (0.0, True), (-5.0, True), (-20.0, False)])
+@pytest.mark.parametrize("window", [6, 11])
+def test_settling(fall, window, settled):
+    losses = 100 - fall * np.arange(window)
+    assert settling.has_settled(losses, window, tol=1.0) == settled
+    assert not settling.has_settled(losses[1:], window, tol=1.0)
+
+
 def hard_cases():
     rng = np.random.default_rng(0)
     base = np.where(rng.random((40, 30)) < 0.5, rng.integers(1, 6, (40, 30)), np.nan)
@@ -118,7 +154,12 @@ def test_awkward_data_gives_finite_sensible_results(solver, case, likelihood):
     model = fit(matrix, rank=2, solver=solver, likelihood=likelihood, max_iter=60)
     predicted = model.predict(*np.indices(matrix.shape).reshape(2, -1)).reshape(matrix.shape)
     assert np.isfinite(dense(model)).all()
-    assert abs(predicted - np.nanmean(matrix)).max() < 12
+    if likelihood != "gaussian":
+        assert np.nanmin(matrix) <= predicted.min() <= predicted.max() <= np.nanmax(matrix)
+    else:  # Bhaskar's algorithms have only their bound to keep them from fitting noise.
+        deviations = 8 if solver.name in ("projected-gradient", "log-barrier") else 3.5
+        assert abs(predicted - np.nanmean(matrix)).max() <= deviations * np.nanstd(matrix)
+    assert np.sqrt(np.nanmean((predicted - matrix) ** 2)) < 1.02 * np.nanstd(matrix)
     if case == "separable":
         assert np.mean((np.sign(predicted) == matrix)[~np.isnan(matrix)]) > 0.95
 
@@ -201,7 +242,7 @@ def test_a_huge_empty_matrix(name):
     ],
 )
 def test_mistakes_are_named(parts, options, cause):
-    with pytest.raises((InputError, TypeError), match=cause):
+    with pytest.raises(InputError, match=cause):
         fit(parts[0], **options)
 
 

@@ -36,7 +36,7 @@ def test_a_stored_part_splits_as_one_in_memory_does(generated, tmp_path):
 def test_validation_after_a_split_holds_out_its_share(generated):
     train = generated.data.split(0.1)[0]
     model = fit(train, validation=0.1, solver="variational", max_iter=2)
-    assert model.factors.rows.counts.sum() / len(train) == pytest.approx(0.9, abs=0.01)
+    assert model.matrix.factors.rows.counts.sum() / len(train) == pytest.approx(0.9, abs=0.01)
 
 
 def test_a_split_that_fails_replaces_neither_part(generated, tmp_path):
@@ -60,7 +60,12 @@ def test_validation_on_a_store_gives_the_model_that_it_gives_in_memory(
 
 
 def test_validation_on_a_store_still_streams(tmp_path, monkeypatch):
-    for name in ("synthetic.STORED_CHUNK", "data.observations.BLOCK_SIZE", "solvers.problem.BLOCK_SIZE"):
+    for name in (
+        "synthetic.STORED_CHUNK",
+        "data.observations.BLOCK_SIZE",
+        "solvers.problem.BLOCK_SIZE",
+        "solvers.planning.BLOCK_SIZE",
+    ):
         monkeypatch.setattr(f"qmc_dask.{name}", 40_000)
     data = synthetic.low_rank(4000, 500, 2, p=0.9, noise=0.1, path=tmp_path / "data.zarr").data
     options = {"rank": 2, "solver": "variational", "max_iter": 1, "threads": 1, "memory_limit": "15MB"}

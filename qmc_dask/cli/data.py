@@ -95,13 +95,16 @@ def _generator(name: str, summary: str, *flags: click.Option) -> None:
     @options.force
     def command(out: str, force: bool, **given: Any) -> None:
         from qmc_dask import synthetic
-        from qmc_dask.likelihoods import ordinal as likelihoods
+        from qmc_dask.likelihoods import choice as likelihoods
 
         chosen = group.take(given)
         if name == "quantized":
             paper = synthetic.paper_likelihood(chosen.get("levels", 5))
-            kind = likelihoods.Logit if chosen.get("likelihood") == "logit" else likelihoods.Probit
-            chosen["likelihood"] = kind(chosen.pop("thresholds", paper.thresholds), chosen.pop("sigma", paper.sigma))
+            fixed = {
+                "thresholds": chosen.pop("thresholds", paper.thresholds),
+                "sigma": chosen.pop("sigma", paper.sigma),
+            }
+            chosen["likelihood"] = likelihoods.named(chosen.get("likelihood", "probit"), **fixed)
         options.show(getattr(synthetic, name.replace("-", "_"))(path=out, force=force, **chosen).data.summary())
 
 

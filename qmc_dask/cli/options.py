@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from qmc_dask.errors import InputError
+from qmc_dask.solvers import SOLVERS
 
 
 class Group:
@@ -60,7 +61,7 @@ reading = Group(
 )
 fitting = Group(
     flag("--rank", "Dimensions beside the biases.", int),
-    flag("--solver", "auto, variational, gibbs, rtrmc, projected-gradient or log-barrier."),
+    flag("--solver", f"One of auto, {', '.join(SOLVERS)}."),
     flag("--likelihood", "probit, logit or gaussian."),
     flag("--max-iter", "Stop after this many iterations.", int),
     flag("--tol", "The solver's tolerance.", float),
@@ -104,7 +105,7 @@ def model_options(command: Callable[..., Any]) -> Any:
 def fit_arguments(given: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `fit`, with solver and likelihood objects built from their flags."""
     from qmc_dask.ingestion.options import number
-    from qmc_dask.likelihoods import ordinal as likelihoods
+    from qmc_dask.likelihoods import choice as likelihoods
     from qmc_dask.solvers import choice
 
     arguments = fitting.take(given) | reading.take(given)
@@ -115,12 +116,9 @@ def fit_arguments(given: dict[str, Any]) -> dict[str, Any]:
             )
         arguments["solver"] = chosen
     if fixed := likelihood.take(given):
-        kind = likelihoods.BY_NAME.get(arguments.get("likelihood", "probit" if "thresholds" in fixed else "").lower())
-        if kind is None or ("thresholds" in fixed and kind is likelihoods.Gaussian):
-            raise InputError(
-                "--sigma needs --likelihood probit, logit or gaussian, and --thresholds one of the first two."
-            )
-        arguments["likelihood"] = kind(**fixed)
+        if "likelihood" not in arguments and "thresholds" not in fixed:
+            raise InputError("--sigma needs --likelihood probit, logit or gaussian.")
+        arguments["likelihood"] = likelihoods.named(arguments.get("likelihood", "probit"), **fixed)
     if (share := number(arguments.get("validation", ""))) is not None:
         arguments["validation"] = share
     return arguments

@@ -55,11 +55,13 @@ def evaluate(
 @options.force
 def predict(model: str, pairs: str, out: str | None, proba: bool, force: bool, **given: Any) -> None:
     """Predict the value of each (row, column) in PAIRS."""
+    from qmc_dask.ingestion import readers
     from qmc_dask.model.model import load
     from qmc_dask.store import outputs
+    from qmc_dask.tables.results import write_batches
 
-    outputs.check_file(out, force, [model, pairs])
-    outputs.write_batches(load(model).predict_batches(pairs, proba, **options.reading.take(given)), out)
+    outputs.check_file(out, force, readers.places([model, pairs]))
+    write_batches(load(model).predict_batches(pairs, proba, **options.reading.take(given)), out)
 
 
 @click.command()
@@ -85,18 +87,22 @@ def recommend(
     **files: str | None,
 ) -> None:
     """List each row's best columns, leaving out those that it has in DATA."""
+    from qmc_dask.ingestion import readers
     from qmc_dask.ingestion.id_lists import read_ids
     from qmc_dask.ingestion.pipeline import without_options
     from qmc_dask.model.model import load
     from qmc_dask.store import locations, outputs
+    from qmc_dask.tables.results import write_batches
 
-    outputs.check_file(out, force, [model, data, new, *(path for path in files.values() if path != "-")])
+    outputs.check_file(
+        out, force, readers.places([model, data, new, *(path for path in files.values() if path != "-")])
+    )
     locations.check_apart([out], ["/dev/stdin"] if "-" in files.values() else [])
     lists = {name: read_ids(path) for name, path in files.items() if path is not None}
     fitted = load(model)
     with without_options():
         fitted = fitted.fold_in(new) if new else fitted
-    outputs.write_batches(fitted.recommend_batches(list(rows) or None, n, _left_out(data, include_seen), **lists), out)
+    write_batches(fitted.recommend_batches(list(rows) or None, n, _left_out(data, include_seen), **lists), out)
 
 
 @click.command()
@@ -108,12 +114,14 @@ def recommend(
 @options.force
 def similar(model: str, ids: tuple[str, ...], n: int, axis: str, out: str | None, force: bool) -> None:
     """List the nearest columns, or rows, to each ID."""
+    from qmc_dask.ingestion import readers
     from qmc_dask.model import recommend as recommending
     from qmc_dask.model.model import load
     from qmc_dask.store import outputs
+    from qmc_dask.tables.results import write_batches
 
-    outputs.check_file(out, force, [model])
-    outputs.write_batches([recommending.similar(load(model), list(ids), n, axis)], out)
+    outputs.check_file(out, force, readers.places([model]))
+    write_batches([recommending.similar(load(model).matrix, list(ids), n, axis)], out)
 
 
 @click.command()

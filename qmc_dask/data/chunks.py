@@ -39,7 +39,7 @@ class StoredChunk(NamedTuple):
         starts = np.append(0, self.counts.cumsum(dtype=np.int64))
         if all(len(array) == starts[-1] for array in arrays.values()):
             columns, largest = assembly.from_gaps(starts, arrays["gaps"])
-            block = Block.of(self.first, starts, columns, arrays["observed"], arrays.get("weights", np.empty(0)))
+            block = Block.of(self.first, starts, columns, arrays["observed"], arrays.get("weights"))
             if largest < self.width and block.levels.max(initial=0) < max(self.n_levels, 1):
                 return block
         raise StorageError(f"{redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
@@ -63,6 +63,10 @@ class DerivedChunk(NamedTuple):
 
 
 Chunk = Block | StoredChunk | DerivedChunk
+
+
+def chunk_name(number: int) -> str:
+    return f"chunk{number}"
 
 
 def load_chunk(chunk: Chunk) -> Block:
@@ -93,5 +97,5 @@ def _entries(block: Block) -> dict[str, groups.Entry]:
 
 
 def _packed(block: Block) -> dict[str, np.ndarray]:
-    arrays = assembly.to_gaps(block.starts, block.columns), block.observed, block.weights
-    return dict(zip(PARTS[: 3 if len(block.weights) else 2], arrays, strict=False))
+    arrays = {"gaps": assembly.to_gaps(block.starts, block.columns), "observed": block.observed}
+    return arrays if block.given_weights is None else arrays | {"weights": block.weights}

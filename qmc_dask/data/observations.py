@@ -1,41 +1,32 @@
-"""Observed entries in row blocks, in memory or in a store.
+"""Observed entries in row blocks, in memory or in a store."""
 
-Inside the package "row" means the longer side, which is the blocked one. `transposed` says whether
-that is the user's columns. Public attributes always use the user's orientation.
-"""
-
-import hashlib
-import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from qmc_dask.display import Summarised
-from qmc_dask.kernels import assembly
 from qmc_dask.kernels.block import Block, join
-from qmc_dask.parallel.blocks import add
 from qmc_dask.parallel.runners import Runner, choose_runner
-from qmc_dask.store import groups, locations
+from qmc_dask.store import locations
 from qmc_dask.store.groups import Draft, Stored
 from qmc_dask.store.locations import Location
 
+from . import schema
 from .chunks import (
-    PARTS,
     Chunk,
-    DerivedChunk,
-    StoredChunk,
-    entries_of,
     load_chunk,
     only_columns,
     read_columns,
     read_rows,
 )
+from .labels import Labels
 from .splitting import Split
+from .tally import Tally, make_chunks
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,44 +41,6 @@ def even_cuts(counts: np.ndarray, parts: int) -> list[int]:
     return list(np.searchsorted(work, np.linspace(0, work[-1], parts + 1)).tolist())
 
 
-def level_numbers(levels: np.ndarray) -> np.ndarray:
-    """The levels as floats. Text levels count from zero."""
-    return np.arange(len(levels), dtype=float) if levels.dtype == object else levels.astype(float)
-
-
-class Labels(NamedTuple):
-    """What indices and level codes stand for."""
-
-    long_ids: np.ndarray  # int64, or objects that are str
-    short_ids: np.ndarray
-    transposed: bool
-    levels: np.ndarray  # Numbers or text, in order; empty for real values.
-    declared: bool = False  # Whether the user gave the levels.
-
-    @property
-    def numbers(self) -> np.ndarray:
-        return level_numbers(self.levels)
-
-    def orient(self, a: Any, b: Any) -> tuple[Any, Any]:
-        """Swap a pair between the user's order and ours."""
-        return (b, a) if self.transposed else (a, b)
-
-
-class Tally(NamedTuple):
-    """What a fit needs to know of the data before it reads any."""
-
-    long_counts: np.ndarray
-    short_counts: np.ndarray
-    level_counts: np.ndarray
-    mean: float
-    deviation: float
-    mean_weight: float  # Zero when there are no weights.
-
-    @property
-    def counts(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.long_counts, self.short_counts
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Observations(Summarised):
     """The observed entries of a matrix, with their ids and levels. `qmc_dask.ingest` makes them."""
@@ -100,32 +53,38 @@ class Observations(Summarised):
 
     @property
     def row_ids(self) -> np.ndarray:
-        return self.labels.orient(*self.labels[:2])[0]
+        """The rows' ids, sorted: int64 if all are whole numbers, and otherwise text."""
+        return self.labels.row_ids
 
     @property
     def column_ids(self) -> np.ndarray:
-        return self.labels.orient(*self.labels[:2])[1]
+        """The columns' ids, likewise."""
+        return self.labels.column_ids
 
     @property
     def shape(self) -> tuple[int, int]:
+        """`n_rows` and `n_columns`."""
         return self.n_rows, self.n_columns
 
     @property
     def n_rows(self) -> int:
+        """How many row ids there are, with any that have no observation."""
         return len(self.row_ids)
 
     @property
     def n_columns(self) -> int:
+        """How many column ids there are."""
         return len(self.column_ids)
 
     @cached_property
     def n_observations(self) -> int:
+        """How many entries are observed."""
         return int(self.tally.short_counts.sum())
 
     @property
     def levels(self) -> np.ndarray | None:
         """The distinct values in order, or None for real values."""
-        return self.labels.levels if len(self.labels.levels) else None
+        return self.labels.levels.values_or_none
 
     @property
     def duplicates(self) -> int:
@@ -136,6 +95,7 @@ class Observations(Summarised):
         return self.n_observations
 
     def summary(self) -> dict[str, Any]:
+        """The size, the levels with their counts, and what was recognised in the source."""
         return {
             "n_rows": self.n_rows,
             "n_columns": self.n_columns,
@@ -149,10 +109,8 @@ class Observations(Summarised):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the ids and entries, by which a checkpoint knows its data."""
-        entries = [groups.Entry.of(array) for array in (*self.labels[:2], self.labels.levels, self.tally.long_counts)]
-        entries += [entry for chunk in self.chunks for entry in entries_of(chunk)]
-        return hashlib.sha256(repr(entries).encode()).hexdigest()
+        """By which a checkpoint knows its data."""
+        return schema.fingerprint(self.labels, self.tally, self.chunks)
 
     def reader(self, start: int, stop: int) -> Callable[[], Block]:
         """A call that loads rows ``start:stop`` of the longer side, and carries no more than it needs."""
@@ -189,8 +147,8 @@ class Observations(Summarised):
         with ExitStack() as stack:  # Neither is published until both are whole.
             drafts = [stack.enter_context(Draft(path, "store", force)) for path in paths] if paths else [None, None]
             split = Split.draw(self.chunks, len(self), test, seed, runner)
-            train = gather_chunks(self.labels, self._part(split, held_out=False), drafts[0], runner)
-            held_out = gather_chunks(self.labels, self._part(split, held_out=True), drafts[1], runner)
+            train = gather(self.labels, self._part(split, held_out=False), runner, drafts[0])
+            held_out = gather(self.labels, self._part(split, held_out=True), runner, drafts[1])
             return publish(train, drafts[0], {}), publish(held_out, drafts[1], {})
 
     def split_in_place(self, test: float, seed: int, runner: Runner) -> tuple["Observations", "Observations"]:
@@ -198,11 +156,12 @@ class Observations(Summarised):
         if self.stored is None:
             return self.split(test, seed)
         split = Split.draw(self.chunks, len(self), test, seed, runner)
-        train, held_out = (
-            replace(gather_chunks(self.labels, self._part(split, side), None, runner, derived=True), stored=self.stored)
-            for side in (False, True)
-        )
-        return train, held_out
+
+        def derive(held_out: bool) -> Observations:
+            tally, chunks = make_chunks(self.labels, self._part(split, held_out), runner, None, derived=True)
+            return Observations(self.labels, tally, chunks, stored=self.stored)
+
+        return derive(held_out=False), derive(held_out=True)
 
     def in_memory(self) -> "Observations":
         return replace(self, chunks=tuple(map(load_chunk, self.chunks)), stored=None)
@@ -225,20 +184,15 @@ class Observations(Summarised):
 
         block = join([load_chunk(chunk) for chunk in self.chunks])
         rows, columns = self.labels.orient(self.labels.long_ids[block.rows], self.labels.short_ids[block.columns])
-        values = block.values if self.levels is None else self.levels[block.levels]
-        weights = {"weight": block.weights} if len(block.weights) else {}
-        return pd.DataFrame({"row": rows, "column": columns, "value": values} | weights)
+        frame = pd.DataFrame({"row": rows, "column": columns, "value": self.labels.levels.decode(block.observed)})
+        return frame if block.given_weights is None else frame.assign(weight=block.weights)
 
     @classmethod
     def open(cls, path: Location) -> "Observations":
         """The observations in a store. Only ids and counts are read now."""
         stored = Stored.open(path, "store")
-        meta, read = stored.meta, stored.read
-        levels = np.array(meta["levels"], dtype=object if meta["text_levels"] else None)
-        labels = Labels(read("long_ids"), read("short_ids"), meta["transposed"], levels, meta["declared"])
-        counts = np.array(meta["level_counts"], np.int64)
-        tally = Tally(read("long_counts"), read("short_counts"), counts, *(meta[name] for name in Tally._fields[3:]))
-        return cls(labels, tally, _stored_chunks(stored, labels, tally), meta["notes"], stored)
+        labels, tally = schema.read_labels(stored), schema.read_tally(stored)
+        return cls(labels, tally, schema.stored_chunks(stored, labels, tally), stored.meta["notes"], stored)
 
 
 def build(
@@ -251,87 +205,18 @@ def build(
     """Observations from calls that make consecutive blocks, run as tasks."""
     runner = choose_runner() if path else Runner()
     with Draft(path, "store", force) if path else nullcontext() as draft:
-        return publish(gather_chunks(labels, makers, draft, runner), draft, notes or {})
+        return publish(gather(labels, makers, runner, draft), draft, notes or {})
 
 
-def gather_chunks(
-    labels: Labels, makers: Iterable[Callable[[], Block]], draft: Draft | None, runner: Runner, derived: bool = False
-) -> Observations:
-    """Make and tally the blocks. They are written into the draft, or if `derived` let go, or else kept."""
-    width, n_levels = len(labels.short_ids), len(labels.levels)
-    jobs = ((make, draft and draft.folder, f"chunk{k}", width, n_levels, derived) for k, make in enumerate(makers))
-    chunks, counts, moments, totals = [], [], [], None
-    for chunk, sums, moment in runner.each(_make_chunk, jobs):
-        chunks.append(chunk)
-        counts.append(chunk.counts.astype(np.uint32))
-        moments.append(moment)
-        totals = sums if totals is None else add(totals, sums)
-    assert totals is not None
-    short_counts, level_counts, weight = totals
-    if n_levels:
-        moments = [(n, value, 0.0) for n, value in zip(level_counts, labels.numbers, strict=True)]
-    n, mean, squares = reduce(_pool_moments, moments)
-    tally = Tally(
-        np.concatenate(counts),
-        short_counts,
-        level_counts,
-        float(mean),
-        math.sqrt(squares / max(n, 1)),
-        float(weight / max(n, 1)),
-    )
-    return Observations(labels, tally, tuple(chunks))
+def gather(labels: Labels, makers: Iterable[Callable[[], Block]], runner: Runner, draft: Draft | None) -> Observations:
+    """The first half of `build`: make the chunks, in the draft if there is one."""
+    tally, chunks = make_chunks(labels, makers, runner, draft.folder if draft else None)
+    return Observations(labels, tally, chunks)
 
 
 def publish(data: Observations, draft: Draft | None, notes: dict[str, Any]) -> Observations:
-    """Attach notes to freshly gathered observations, and publish their draft if there is one."""
-    labels, tally = data.labels, data.tally
+    """The second half: attach the notes, and publish any draft."""
     if draft is None:
-        return Observations(labels, tally, data.chunks, notes)
-    names = "long_ids", "short_ids", "long_counts", "short_counts"
-    jobs = ((draft.folder, name, getattr(labels if name.endswith("ids") else tally, name)) for name in names)
-    draft.entries |= dict(zip(names, Runner().each(groups.write_array, jobs), strict=True))  # Each waits for the disk.
-    for chunk in data.chunks:
-        assert isinstance(chunk, StoredChunk)
-        draft.entries |= {f"{chunk.name}.{part}": entry for part, entry in chunk.entries.items()}
-    meta = {
-        "transposed": labels.transposed,
-        "levels": labels.levels.tolist(),
-        "text_levels": labels.levels.dtype == object,
-        "declared": labels.declared,
-        "level_counts": tally.level_counts.tolist(),
-        "chunk_rows": [*(chunk.first for chunk in data.chunks), len(labels.long_ids)],
-        "notes": notes,
-    }
-    stored = draft.publish(meta | {name: float(getattr(tally, name)) for name in Tally._fields[3:]})
-    return Observations(labels, tally, _stored_chunks(stored, labels, tally), notes, stored)
-
-
-def _stored_chunks(stored: Stored, labels: Labels, tally: Tally) -> tuple[StoredChunk, ...]:
-    def chunk(name: str, start: int, stop: int) -> StoredChunk:
-        entries = {part: stored.entries[key] for part in PARTS if (key := f"{name}.{part}") in stored.entries}
-        counts = tally.long_counts[start:stop]
-        return StoredChunk(stored.folder, name, entries, start, counts, len(labels.short_ids), len(labels.levels))
-
-    return tuple(chunk(f"chunk{k}", *span) for k, span in enumerate(pairwise(stored.meta["chunk_rows"])))
-
-
-def _make_chunk(
-    make: Callable[[], Block], folder: str | None, name: str, width: int, n_levels: int, derived: bool
-) -> tuple[Chunk, Any, Any]:
-    block = make()
-    sums = (
-        assembly.count(block.columns, width),
-        assembly.count(block.levels, n_levels),
-        float(block.weights.sum(dtype=float)),
-    )
-    real = block.values
-    moments = (len(real), real.mean(), real.var() * len(real)) if len(real) else (0, 0.0, 0.0)
-    if folder:
-        return StoredChunk.write(block, folder, name, width, n_levels), sums, moments
-    return DerivedChunk.of(make, block) if derived else block, sums, moments
-
-
-def _pool_moments(a: tuple[int, float, float], b: tuple[int, float, float]) -> tuple[int, float, float]:
-    """Count, mean and sum of squared deviations of two samples together, without cancellation."""
-    n, gap = a[0] + b[0], b[1] - a[1]
-    return (n, a[1] + gap * b[0] / n, a[2] + b[2] + gap * gap * a[0] * b[0] / n) if a[0] else b
+        return replace(data, notes=notes)
+    stored = schema.write(draft, data.labels, data.tally, data.chunks, notes)
+    return Observations(data.labels, data.tally, schema.stored_chunks(stored, data.labels, data.tally), notes, stored)

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 from qmc_dask.errors import InputError
 from qmc_dask.store import compression, locations
 from qmc_dask.store.credentials import has_credentials, without_query
+from qmc_dask.store.suffixes import PARQUET, format_suffix
 
-PARQUET = (".parquet", ".pq", ".parq")
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
-_INNER_CODECS = re.compile(r"\.(snappy|lz4|brotli)$", re.IGNORECASE)  # Parquet's own, as in x.parquet.snappy.
 NOT_DATA = re.compile(
     r"""(^|/) ( \. | ~\$                      # Hidden files, and Excel's locks
               | _[^./=]*(/|$)                 # The markers of Spark and its like: _SUCCESS, _metadata, _temporary/
@@ -101,10 +99,3 @@ class File(NamedTuple):
             example = f"zip://{members[0] if members else 'MEMBER'}::{self.name}"
             raise InputError(f"{self.name} holds {len(members)} files. Unpack it, or name one as in {example}")
         return archive.open(members[0])
-
-
-def format_suffix(name: str) -> str:
-    """The extension that is left when that of any compression is taken off."""
-    name = without_query(name)
-    inner = compression.split_name(_INNER_CODECS.sub("", name))[0]
-    return inner if inner in PARQUET else compression.split_name(name)[0]

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from qmc_dask.errors import InputError
+from qmc_dask.store import locations
 
 from . import files, listing
 from .text import Text
@@ -11,7 +12,7 @@ from .text import Text
 
 def read_ids(location: str) -> list[str]:
     """From a file in any encoding or compression, or from a pipe; ``-`` is standard input."""
-    if location == "-" or listing.is_pipe(location):
+    if location == "-" or locations.is_pipe(location):
         content = sys.stdin.buffer.read() if location == "-" else Path(location).read_bytes()
         found = [files.File(None, location, location, len(content), content)]
     else:

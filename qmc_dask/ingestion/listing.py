@@ -13,16 +13,11 @@ from urllib.parse import unquote
 from qmc_dask.errors import InputError
 from qmc_dask.store import locations
 from qmc_dask.store.credentials import redact
-from qmc_dask.store.locations import Location
+from qmc_dask.store.locations import Location, is_pipe
 
 from .files import NOT_DATA, File
 
 _IS_PIPE = "is a pipe or a device, and data is read more than once. Save it to a file first."
-
-
-def is_pipe(location: Location) -> bool:
-    url = locations.locate(location)
-    return not locations.is_url(url) and locations.kind_of(url) == "other"
 
 
 def expand(location: Location) -> list[File]:

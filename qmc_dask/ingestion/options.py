@@ -5,13 +5,14 @@ import math
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from qmc_dask.data.levels import Levels
 from qmc_dask.errors import MAX_LEVELS, InputError
 
 BLANKS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "none", "?", "."])
@@ -20,6 +21,7 @@ _GROUPED = re.compile(r"[+-]?[0-9]{1,3}([.,][0-9]{3})+[.,][0-9]+")  # As in 1,25
 # The options that only some sources take. The others concern values, which every source has.
 TABLE = frozenset(["row", "column", "value", "weight", "wide", "items", "drop", "decimal"])
 OF_SOME_SOURCES = TABLE | {"separator", "encoding", "header", "sheet"}
+KEYWORDS = OF_SOME_SOURCES | {"levels", "missing", "as_is"}
 
 
 def folded(text: str) -> str:
@@ -53,7 +55,9 @@ def _words(given: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class Options:
-    """How to read a source. Columns are given by name, or by position counting from 1.
+    """How to read a source. Every function that reads data takes these as keywords.
+
+    Columns are given by name, or by position counting from 1.
 
     Attributes
     ----------
@@ -88,8 +92,11 @@ class Options:
     header: bool | None = None
     sheet: str | None = None
     as_is: bool = False
-    pairs: bool = False  # Set by `predict`: only ids are wanted.
-    refused: tuple[Sequence[float], str] | None = None  # Set by `ingest`: values whose line is sought, and why.
+
+    # The package sets the rest, and users cannot.
+    pairs: bool = False  # Only ids are wanted.
+    by_line: bool = False  # A wide table's rows are its lines, whatever ids they have.
+    refused: tuple[Sequence[float], str] | None = None  # Values whose line is sought, and what is wrong with them.
 
     def __post_init__(self) -> None:
         if self.wide and (self.column, self.value, self.weight) != (None, None, None):
@@ -103,17 +110,24 @@ class Options:
         if self.levels is not None:
             _check_levels(self.declared)
 
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> "Options":
+        """The options that a user gave to a function."""
+        if unknown := [name for name in given if name not in KEYWORDS]:
+            raise InputError(f"There is no option called {unknown[0]!r}. `help(qmc_dask.Options)` lists those of data.")
+        return cls(**given)
+
     @cached_property
-    def declared(self) -> np.ndarray:
-        """The declared levels, as numbers if all are, and otherwise as text."""
+    def declared(self) -> Levels:
+        """The levels given, as numbers if all are, and otherwise as words."""
         words = _words(self.levels)
         numbers = [number(word) for word in words]
-        return np.array(words, dtype=object) if None in numbers else np.array(numbers, dtype=float)
+        return Levels.of(words if None in numbers else numbers, declared=self.levels is not None)
 
     @cached_property
     def meanings(self) -> dict[str, float]:
         """What each word, in lower case, stands for: the position of a text level, or NaN for missing."""
-        named = self.declared.tolist() if self.declared.dtype == object else []
+        named = self.declared.tolist() if self.declared.are_words else []
         levels = {folded(word): float(level) for level, word in enumerate(named)}
         return dict.fromkeys(BLANKS, math.nan) | levels | dict.fromkeys(map(folded, _words(self.missing)), math.nan)
 
@@ -133,7 +147,7 @@ class Options:
     @property
     def checks_values(self) -> bool:
         """Whether the values are to be checked for strays and mixed scales. Declared levels leave no doubt."""
-        return not self.as_is and not len(self.declared)
+        return not self.as_is and not self.declared
 
     @property
     def particular(self) -> set[str]:
@@ -151,13 +165,14 @@ class Options:
     def advise(self, name: str, more: Iterable[str]) -> str:
         """A flag that adds to a list, with what is in it already, ready to be pasted into a command."""
         items = ['"' + x.replace('"', '""') + '"' if "," in x else x for x in (*self.selection(name), *map(str, more))]
-        return f"--{name}{'=' if name == 'missing' else ' '}{shlex.quote(','.join(items))}"
+        joint = "=" if name == "missing" else " "  # A negative code would otherwise pass for a flag.
+        return f"--{name}{joint}{shlex.quote(','.join(items))}"
 
 
-def _check_levels(levels: np.ndarray) -> None:
+def _check_levels(levels: Levels) -> None:
     if not 2 <= len(levels) <= MAX_LEVELS:
         raise InputError(f"There must be from 2 to {MAX_LEVELS} levels, not {len(levels)}.")
-    if len({folded(str(level)) for level in levels}) < len(levels):
+    if len({folded(str(level)) for level in levels.tolist()}) < len(levels):
         raise InputError("A level is given twice.")
-    if levels.dtype != object and (np.diff(levels) < 0).any():
+    if (np.diff(levels.numbers) < 0).any():
         raise InputError("Levels that are numbers must be given in rising order.")

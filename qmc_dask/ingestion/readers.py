@@ -1,6 +1,6 @@
 """Recognise whatever the user gives as data, and cut it into pieces for tasks to parse."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 
 from qmc_dask.data.observations import Observations
+from qmc_dask.data.triples import Triples
 from qmc_dask.errors import InputError
-from qmc_dask.store import groups
+from qmc_dask.parallel.runners import Runner
+from qmc_dask.store import groups, locations
 from qmc_dask.store.locations import is_location, is_url, locate
 
-from . import files, listing, text
-from .formats import delimited, frames, jsonlines, matrices, netflix, parquet, stores, workbooks
-from .layout.headers import role_of
-from .options import OF_SOME_SOURCES, TABLE, Options
-from .values import Piece, Source, Triples
-
-__all__ = ["Options", "Piece", "Source", "Triples", "is_stored", "places", "sources", "stream"]
+from . import formats, listing
+from .candidates import Candidate
+from .formats import frames, matrices, stores
+from .options import Options
+from .pieces import Source
 
 
 def is_stored(data: Any) -> bool:
@@ -27,18 +27,18 @@ def is_stored(data: Any) -> bool:
     return isinstance(data, Observations) or (is_location(data) and groups.is_stored(data))
 
 
-def places(data: Any) -> list[str]:
+def places(data: Any) -> Iterator[str]:
     """The files and stores that `data` is read from."""
-    found = []
     for item in _items(data):
-        if isinstance(item, Observations):
-            found += [item.stored.url] if item.stored else []
+        if isinstance(item, Observations) and item.stored:
+            yield item.stored.url
         elif is_location(item):
             given = locate(item)
             in_archive = is_url(given) and "::" in given
-            is_whole = in_archive or listing.is_pipe(item) or groups.is_stored(item)
-            found += [given] if is_whole else [file.url for file in listing.expand(item)]
-    return found
+            if in_archive or locations.is_pipe(item) or groups.is_stored(item):
+                yield given
+            else:
+                yield from (file.url for file in listing.expand(item))
 
 
 def size_on_disk(data: Any) -> int:
@@ -49,8 +49,8 @@ def size_on_disk(data: Any) -> int:
 
 def options_for(data: Any, **given: Any) -> Options:
     """The options given, and the levels that a store or a pandas frame's own types declare."""
-    options = Options(**given)
-    if options.levels is not None or options.pairs:
+    options = Options.from_keywords(given)
+    if options.levels is not None:
         return options
     if hasattr(data, "isetitem"):
         return replace(options, levels=frames.ordered_levels(data, options))
@@ -105,7 +105,7 @@ def _sources(data: Any, options: Options, tasks: int) -> Iterator[Source]:
         yield stores.source(data, options)
     elif is_location(data):
         found = listing.expand(data)
-        yield from (_file(file, options, -(-tasks // len(found))) for file in found)
+        yield from (formats.source(Candidate(file, options, -(-tasks // len(found)))) for file in found)
     elif isinstance(data, tuple):
         yield matrices.columns(data, options, tasks)
     elif isinstance(data, np.ndarray):
@@ -123,54 +123,21 @@ def _sources(data: Any, options: Options, tasks: int) -> Iterator[Source]:
         )
 
 
-def stream(data: Any, options: Options, runner: Any, then: Any = None) -> Iterator[Any]:
-    """Every piece of `data` as triples, in order and in bounded memory, or `then(triples)` of each."""
+def _as_they_are(triples: Triples) -> Triples:
+    return triples
+
+
+def stream(data: Any, options: Options, runner: Runner, use: Callable[[Triples], Any] = _as_they_are) -> Iterator[Any]:
+    """``use(triples)`` for every piece of `data`, in order and in bounded memory."""
     pieces = (piece for source in sources(data, options, runner.slots()) for piece in source.pieces)
-    if options.wide:  # Lines without ids are numbered across pieces, so each waits for those before it.
-        offset = 0
-        for triples in runner.each(_parse, ((None, piece.parse, *piece.arguments) for piece in pieces)):
-            yield then(triples.shifted(offset)) if then else triples.shifted(offset)
-            offset += triples.unnamed
-    else:
-        yield from runner.each(_parse, ((then, piece.parse, *piece.arguments) for piece in pieces))
+    if not options.wide:
+        yield from runner.each(_parse, ((use, piece.parse, *piece.arguments) for piece in pieces))
+        return
+    first_line = 0  # Lines without ids are numbered across pieces, so each waits for those before it.
+    for triples in runner.each(_parse, ((_as_they_are, piece.parse, *piece.arguments) for piece in pieces)):
+        yield use(triples.shifted(first_line)._replace(numbered=0))
+        first_line += triples.numbered
 
 
-def as_text(file: files.File, options: Options) -> tuple[text.Text, Options]:
-    """A text file, or a workbook's sheet as one, and the options that then apply."""
-    if file.suffix in files.WORKBOOKS:
-        return text.Text(workbooks.sheet_as_text(file, options), "utf-8"), replace(options, separator="\t")
-    return text.Text(file, options.encoding), options
-
-
-def _parse(then: Any, parse: Any, *arguments: Any) -> Any:
-    return then(parse(*arguments)) if then else parse(*arguments)
-
-
-def _file(file: files.File, options: Options, tasks: int) -> Source:
-    try:
-        source = _recognise(file, options, tasks)
-    except (InputError, pa.ArrowException) as error:
-        raise InputError(str(error) if file.name in str(error) else f"{file.name}: {error}") from None
-    return source._replace(description=f"{file.name}: {source.description}")
-
-
-def _recognise(file: files.File, options: Options, tasks: int) -> Source:
-    if file.suffix in files.PARQUET:
-        return parquet.source(file, options)
-    if file.suffix in (".npy", ".npz"):
-        return matrices.numpy_file(file, options, tasks)
-    named = (options.row, options.column, options.value)
-    if keys := [key for key, _ in file.partition if key in named or role_of(key) in ("row", "column", "value")]:
-        raise InputError(f"Its column {keys[0]!r} is only in its folder's name, which is read for Parquet alone.")
-    content, options = as_text(file, options)
-    head = content.head()
-    if not head.strip(b" \t\r\n,;"):
-        return Source("empty", [], takes=OF_SOME_SOURCES)
-    if matrices.is_matrix_market(head):
-        return matrices.matrix_market(content, head, options, tasks)
-    if netflix.is_netflix(head):
-        return netflix.source(content, head, options)
-    if jsonlines.is_json(head):
-        return jsonlines.source(content, head, options, tasks)
-    source = delimited.Table.of(content, head, options).source(options, tasks)
-    return source._replace(takes=TABLE | {"header", "sheet"}) if file.suffix in files.WORKBOOKS else source
+def _parse(use: Callable[[Triples], Any], parse: Callable[..., Triples], *arguments: Any) -> Any:
+    return use(parse(*arguments))

@@ -1,14 +1,18 @@
 """Where arrays wait between the rounds of an ingest: in memory, or in files that any task can reach."""
 
-from typing import Any, NamedTuple
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from qmc_dask.errors import StorageError
+from qmc_dask.parallel.records import map_leaves
 from qmc_dask.store import locations
 from qmc_dask.store.credentials import redact
 
+R = TypeVar("R")
 HELD = 4  # Pieces that wait in memory on threads, so that an input of a few million entries is not spilled.
 
 
@@ -26,8 +30,9 @@ class Spill(NamedTuple):
         return f"{self.folder}/{name}" if self.folder and not self.held else None
 
 
-class Shelved(NamedTuple):
-    """An array that waits in a file, from which any task can read a slice."""
+@dataclass(frozen=True)
+class Spilled:
+    """A NumPy array that waits in a file, from which any task can read a slice."""
 
     url: str
     dtype: np.dtype
@@ -35,9 +40,15 @@ class Shelved(NamedTuple):
     least: Any
     greatest: Any
 
-    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+    @classmethod
+    def write(cls, array: np.ndarray, url: str) -> "Spilled":
+        locations.write_bytes(url, np.ascontiguousarray(array).data)
+        return cls(url, array.dtype, len(array), array.min(), array.max())
+
+    def __getitem__(self, part: slice) -> np.ndarray:
         """Kernels index by what is read and check nothing, so it must be whole and in the range that was written."""
-        array = np.empty((self.size if stop is None else stop) - start, self.dtype)
+        start, stop, _ = part.indices(self.size)
+        array = np.empty(stop - start, self.dtype)
         if not len(array):
             return array
         is_whole = locations.read_into(array.data, self.url, start * array.itemsize) == array.nbytes
@@ -46,24 +57,37 @@ class Shelved(NamedTuple):
         raise StorageError(f"{redact(self.url)} was changed or removed while an ingest was using it.")
 
 
-def shelve(array: Any, url: str | None) -> Any:
-    """A handle on a NumPy or Arrow array: a file at `url`, or without one the array itself."""
-    if url is None or not len(array):
-        return array
-    if isinstance(array, pa.Array):
+@dataclass(frozen=True)
+class SpilledText:
+    """The same for an Arrow array."""
+
+    content: Spilled
+
+    @classmethod
+    def write(cls, array: Any, url: str) -> "SpilledText":
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, pa.schema([("id", array.type)])) as writer:
             writer.write_batch(pa.record_batch([array], ["id"]))
-        return (shelve(np.frombuffer(sink.getvalue(), np.uint8), url),)
-    locations.write_bytes(url, np.ascontiguousarray(array).data)
-    return Shelved(url, array.dtype, len(array), array.min(), array.max())
+        return cls(Spilled.write(np.frombuffer(sink.getvalue(), np.uint8), url))
 
-
-def fetch(shelved: Any, start: int = 0, stop: int | None = None) -> Any:
-    if isinstance(shelved, Shelved):
-        return shelved.read(start, stop)
-    if isinstance(shelved, tuple):
-        text = pa.ipc.open_stream(pa.py_buffer(shelved[0].read())).read_next_batch()[0]
+    def __getitem__(self, part: slice) -> Any:
+        text = pa.ipc.open_stream(pa.py_buffer(self.content[:])).read_next_batch()[0]
         text.validate()
-        return text
-    return shelved[start:stop]
+        return text[part]
+
+
+def put_aside(record: R, url: str | None) -> R:
+    """The record with its arrays in files whose names start with `url`. Without one, they stay in memory."""
+    urls = (f"{url}.{k}" for k in itertools.count())
+
+    def spill(leaf: Any) -> Any:
+        if not (isinstance(leaf, np.ndarray | pa.Array) and len(leaf)):
+            return leaf
+        return (Spilled if isinstance(leaf, np.ndarray) else SpilledText).write(leaf, next(urls))
+
+    return record if url is None else map_leaves(spill, record)
+
+
+def fetch(record: R) -> R:
+    """The inverse of `put_aside`. `cut_rows` fetches only a part of each array."""
+    return map_leaves(lambda leaf: leaf[:] if isinstance(leaf, Spilled | SpilledText) else leaf, record)

@@ -102,9 +102,9 @@ class Attempt:
             )
             self.checked = 0.0
             self._pulse("saving")
-            replace(model, settings=model.settings | {"job": self.job["id"]}).save(
-                target, force=self.submission["force"]
-            )
+            replace(
+                model, description=model.description._replace(settings=model.settings | {"job": self.job["id"]})
+            ).save(target, force=self.submission["force"])
         for attempt in self.folder.attempts():
             locations.remove(f"{self.folder.url}/{attempt}/checkpoint.zarr")
 

@@ -2,21 +2,22 @@
 
 import hashlib
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from qmc_dask.errors import InputError
-from qmc_dask.ingestion import listing, readers
-from qmc_dask.likelihoods import ordinal as likelihoods
+from qmc_dask.ingestion import listing
+from qmc_dask.ingestion.options import KEYWORDS, Options
+from qmc_dask.likelihoods import choice as likelihoods
+from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.solvers import choice
-from qmc_dask.solvers.problem import Solver
+from qmc_dask.solvers.base import Solver
 from qmc_dask.store import groups, locations
 from qmc_dask.store.credentials import has_credentials
 from qmc_dask.store.locations import Location, is_location
 
-READING = {field.name for field in fields(readers.Options)}
 FITTING = {"rank", "solver", "likelihood", "max_iter", "tol", "seed", "validation", "init", "memory_limit"}
 
 
@@ -47,13 +48,13 @@ def describe(data: Any, model: Location, options: dict[str, Any]) -> dict[str, A
 
 
 def encode(options: dict[str, Any]) -> dict[str, Any]:
-    if foreign := set(options) - READING - FITTING:
+    if foreign := set(options) - KEYWORDS - FITTING:
         raise InputError(f"A job takes no option {', '.join(sorted(foreign))}.")
     choice.named(options.get("solver", "auto"))
-    readers.Options(**{name: options[name] for name in READING & set(options)})
+    Options(**{name: options[name] for name in KEYWORDS & set(options)})
 
     def plain(name: str, value: Any) -> Any:
-        if isinstance(value, Solver | likelihoods.Gaussian | likelihoods.Ordinal):
+        if isinstance(value, Solver | Likelihood):
             return {"name": value.name} | asdict(value)
         if name in ("init", "validation") and not isinstance(value, float):
             return place(value, name)
@@ -68,7 +69,11 @@ def decode(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options of `ingest`, and those of `fit`."""
     fitting = {name: value for name, value in options.items() if name in FITTING}
     if isinstance(solver := fitting.get("solver"), dict):
-        fitting["solver"] = choice.named(solver["name"], **{k: v for k, v in solver.items() if k != "name"})
+        fitting["solver"] = choice.named(solver["name"], **_parameters(solver))
     if isinstance(given := fitting.get("likelihood"), dict):
-        fitting["likelihood"] = likelihoods.BY_NAME[given["name"]](**{k: v for k, v in given.items() if k != "name"})
-    return {name: value for name, value in options.items() if name in READING}, fitting
+        fitting["likelihood"] = likelihoods.named(given["name"], **_parameters(given))
+    return {name: value for name, value in options.items() if name in KEYWORDS}, fitting
+
+
+def _parameters(encoded: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in encoded.items() if key != "name"}

@@ -24,11 +24,17 @@ class Block(NamedTuple):
     weights: Array  # float32; empty when all are equal
 
     @classmethod
-    def of(cls, first: int, starts: Array, columns: Array, observed: Array, weights: Array) -> "Block":
+    def of(cls, first: int, starts: Array, columns: Array, observed: Array, weights: Array | None = None) -> "Block":
         """A block from either levels (uint8) or real values."""
-        coded = observed.dtype == np.uint8
-        levels, values = (observed, np.empty(0)) if coded else (np.empty(0, np.uint8), observed)
-        return cls(int(first), starts, columns, levels, values, weights.astype(np.float32, copy=False))
+        are_levels = observed.dtype == np.uint8
+        return cls(
+            first=int(first),
+            starts=starts,
+            columns=columns,
+            levels=observed if are_levels else np.empty(0, np.uint8),
+            values=np.empty(0) if are_levels else observed,
+            weights=np.empty(0, np.float32) if weights is None else weights.astype(np.float32, copy=False),
+        )
 
     @property
     def height(self) -> int:
@@ -51,16 +57,23 @@ class Block(NamedTuple):
         return self.levels if len(self.levels) else self.values
 
     @property
+    def given_weights(self) -> Array | None:
+        return self.weights if len(self.weights) else None
+
+    @property
     def rows(self) -> Array:
         """Each entry's row, counted from the block's first."""
         return np.repeat(np.arange(self.height, dtype=np.uint32), self.counts)
+
+    def without_weights(self) -> "Block":
+        return self._replace(weights=self.weights[:0])
 
     def cut(self, start: int, stop: int) -> "Block":
         """A view of the rows that lie in ``start:stop`` of the whole matrix."""
         low, high = (min(max(row - self.first, 0), self.height) for row in (start, stop))
         entries = slice(self.starts[low], self.starts[high])
         starts = self.starts[low : high + 1] - entries.start
-        return Block(self.first + int(low), starts, *(array[entries] for array in self[2:]))
+        return self._with(self.first + int(low), starts, self.columns[entries], entries)
 
     def take(self, entries: Array) -> "Block":
         """The same rows with only these entries, given in rising order."""
@@ -82,17 +95,23 @@ class Block(NamedTuple):
         chances, entries = self.chances(seed), np.empty(self.size + 1, np.int64)
         return entries[: _below(chances, self.levels, rates, entries)].copy()
 
-    def _with(self, first: int, starts: Array, columns: Array, entries: Array) -> "Block":
-        return Block(first, starts, columns, *(array[entries] if len(array) else array for array in self[3:]))
+    def _with(self, first: int, starts: Array, columns: Array, entries: Array | slice) -> "Block":
+        levels, values, weights = (x[entries] if len(x) else x for x in (self.levels, self.values, self.weights))
+        return Block(first, starts, columns, levels, values, weights)
 
 
 def join(blocks: list[Block]) -> Block:
     """One block from consecutive ones."""
     if len(blocks) == 1:
         return blocks[0]
-    starts = np.concatenate([[0], *(block.counts for block in blocks)]).cumsum()
-    arrays = zip(*(block[2:] for block in blocks), strict=True)
-    return Block(blocks[0].first, starts, *map(np.concatenate, arrays))
+    return Block(
+        first=blocks[0].first,
+        starts=np.concatenate([[0], *(block.counts for block in blocks)]).cumsum(),
+        columns=np.concatenate([block.columns for block in blocks]),
+        levels=np.concatenate([block.levels for block in blocks]),
+        values=np.concatenate([block.values for block in blocks]),
+        weights=np.concatenate([block.weights for block in blocks]),
+    )
 
 
 def group(keys: Array, size: int) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Work over all entries of a factored matrix, a tile at a time: its largest, its barrier, each row's best."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,12 +37,16 @@ def _largest_entry(
     return best
 
 
-def barrier(left: Array, right: Array) -> tuple[float, Array, Array]:
-    """−Σ log(1 − x²) over the entries x of left @ rightᵀ, and an array for each factor.
+class Barrier(NamedTuple):
+    value: float  # Infinite if any |x| ≥ 1.
+    row_gradient: Array
+    column_gradient: Array
+    row_squares: Array  # Each row's sum of squared slopes, which tells how near the bound it is.
+    column_squares: Array
 
-    The sum is infinite if any |x| ≥ 1. An array holds the gradient and, in one more column, the sum of
-    squared slopes, which tells how near the bound is.
-    """
+
+def barrier(left: Array, right: Array) -> Barrier:
+    """−Σ log(1 − x²) over the entries x of left @ rightᵀ."""
     rank, size = left.shape[1], len(right)
     right = np.vstack([right, np.zeros((-size % 16, rank))])
     own, other = np.zeros_like(left), np.zeros_like(right)
@@ -56,7 +61,7 @@ def barrier(left: Array, right: Array) -> tuple[float, Array, Array]:
             break
         own[rows] += tile @ v
         other[columns] += tile.T @ u
-    return value, np.column_stack([own, own_squares]), np.column_stack([other, squares])[:size]
+    return Barrier(value, own, other[:size], own_squares, squares[:size])
 
 
 @kernel

@@ -1,6 +1,7 @@
 """The Gibbs pass, which serves rows and columns alike: draw the noise, then each scale and factor."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,28 +10,36 @@ from .jit import inline, kernel, routine
 from .links import (
     CURVATURE,
     GAUSSIAN,
+    INVERSE_NOISE,
     LOGIT,
+    NOISE_SLOPE,
     SCORE,
-    SHARPNESS,
     SLOPE,
     SPARE,
-    SPREAD,
     TINY,
     WEIGHT,
     Link,
-    bracket,
+    apply_scales,
     distances,
+    fill_edges,
     line_total,
-    sharpen,
     workspace,
 )
 from .random import fill_normal, gamma, stream, uniform
 from .rows import assign, axpy, combine, dots, gather, gram, transform, whiten
 from .special import LOG_ROOT_2_PI, ROOT_2_PI, exp, log, mills, quantile
-from .variational import Posterior, RowPrior
+from .variational import RowPrior
 from .vectors import Array, Vector, aligned, lanes, load, positive, store, zeros
 
 SERIES = 6  # Terms of the Pólya–Gamma series that are drawn. The rest add their mean.
+SQUARED_NOISE = NOISE_SLOPE  # The sampler has no other use for that line of the workspace.
+
+
+class Draw(NamedTuple):
+    """The factors of some rows or columns, and each one's factor on the inverse noise."""
+
+    factors: Array  # (n, width) float32, padded
+    scales: Array  # (n,)
 
 
 @inline
@@ -86,39 +95,39 @@ def augment(kind: int, key: int, work: Array, n: int) -> None:
             z = positive(a + b, -z, z)
         if kind == LOGIT:
             precision = _logistic_precision(stream(key, -2), e, z, work)
-        precision, sharpness = precision * load(work, (WEIGHT, e)), load(work, (SHARPNESS, e))
-        store(work, (SLOPE, e), precision * sharpness * z)
-        store(work, (CURVATURE, e), precision * sharpness * sharpness)
-        store(work, (SPREAD, e), precision * z * z)
+        precision, inverse_noise = precision * load(work, (WEIGHT, e)), load(work, (INVERSE_NOISE, e))
+        store(work, (SLOPE, e), precision * inverse_noise * z)
+        store(work, (CURVATURE, e), precision * inverse_noise * inverse_noise)
+        store(work, (SQUARED_NOISE, e), precision * z * z)
 
 
 @kernel
 def _draw(
-    block: Block, link: Link, own: Posterior, prior: RowPrior, others: Array, scales: Array, seed: int,
+    block: Block, link: Link, own: Draw, prior: RowPrior, others: Array, scales: Array, seed: int,
     work: Array, matrix: Array, root: Array, scratch: Array,
 ) -> None:  # fmt: skip
-    gradient, pull, noise, whitened = scratch[0], scratch[1], scratch[2], scratch[3]
+    gradient, difference, noise, whitened = scratch[0], scratch[1], scratch[2], scratch[3]
     for i in range(len(block.starts) - 1):
         picks = block.columns[block.starts[i] : block.starts[i + 1]]
-        n, mean, key, change = len(picks), own.means[i], stream(seed, block.first + i), 1.0
+        n, factor, key, change = len(picks), own.factors[i], stream(seed, block.first + i), 1.0
         if n == 0:
             continue
-        bracket(block, block.starts[i], n, link, work)
-        sharpen(work, picks, own.scales[i], scales)
-        dots(work[SCORE], others, picks, mean)
+        fill_edges(block, block.starts[i], n, link, work)
+        apply_scales(work, picks, own.scales[i], scales)
+        dots(work[SCORE], others, picks, factor)
         augment(link.kind, stream(key, 0), work, n)
-        if prior.shape < np.inf:
+        if prior.scale_shape < np.inf:
             old = own.scales[i] ** 2
-            rate = prior.shape + 0.5 * line_total(work, SPREAD, n) / old
-            change = gamma(stream(key, 1), prior.shape + 0.5 * line_total(work, WEIGHT, n)) / rate / old
+            rate = prior.scale_shape + 0.5 * line_total(work, SQUARED_NOISE, n) / old
+            change = gamma(stream(key, 1), prior.scale_shape + 0.5 * line_total(work, WEIGHT, n)) / rate / old
             own.scales[i] *= math.sqrt(change)
             for e in range(0, n, lanes(work)):
                 store(work, (SLOPE, e), change * load(work, (SLOPE, e)))
                 store(work, (CURVATURE, e), change * load(work, (CURVATURE, e)))
 
-        assign(pull, 1.0, prior.means[i])
-        axpy(pull, -1.0, mean)
-        combine(gradient, prior.precision, pull)
+        assign(difference, 1.0, prior.means[i])
+        axpy(difference, -1.0, factor)
+        combine(gradient, prior.precision, difference)
         gather(gradient, others, picks, work[SLOPE])
         for d in range(len(root)):
             assign(matrix[d], 1.0, prior.precision[d])
@@ -130,12 +139,13 @@ def _draw(
         fill_normal(stream(key, 2), noise)
         transform(whitened, root, gradient)
         axpy(noise, 1.0, whitened)
-        combine(pull, root, noise)
-        axpy(mean, 1.0, pull)
+        combine(difference, root, noise)  # A Newton step to the conditional mean, plus a draw about it.
+        axpy(factor, 1.0, difference)
 
 
-def draw(block: Block, link: Link, own: Posterior, prior: RowPrior, others: Array, scales: Array, seed: int) -> None:
-    """Replace the means and scales of `own` by a draw given the other side's."""
+def draw(block: Block, link: Link, own: Draw, prior: RowPrior, others: Array, scales: Array | None, seed: int) -> None:
+    """Replace the factors and scales of `own` by a draw given the other side's factors and any scales."""
+    scales = np.empty(0, np.float32) if scales is None else scales.copy()
     used, dtype = len(prior.precision), others.dtype
     matrices = aligned(used + 3 & ~3, used, dtype), aligned(used, used, dtype), aligned(4, used, dtype)
     _draw(block, link, own, prior, others, scales, seed, workspace(block.longest, dtype), *matrices)

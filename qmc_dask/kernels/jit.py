@@ -51,6 +51,7 @@ def kernel(function: Function) -> Function:
 
 
 def _cache(dispatcher: Any, folder: Path) -> None:
+    """Numba has no public hook for this. So pyproject.toml bounds its version, and tests check the effect."""
     settings: Any = numba.config
     usual, settings.CACHE_DIR = settings.CACHE_DIR, str(folder)
     dispatcher.enable_caching()

@@ -18,9 +18,11 @@ PROBIT, LOGIT, GAUSSIAN = range(3)
 FAR = 1e15  # Stands for infinity; its square is finite in float32.
 TINY = 1e-30
 LOGISTIC_VARIANCE = 8 / np.pi  # Of the normal distribution that the logistic one resembles most.
+LOGIT_STEP = 2.0  # The logit's curvature vanishes in its tails, where Newton's step is far too long without this cap.
 
-# The lines of a workspace, each with one number per entry of the row in hand.
-SCORE, LOW, HIGH, SHARPNESS, WEIGHT, SLOPE, CURVATURE, SPREAD, SPARE = range(9)
+# The lines of a workspace, each with one number per entry of the row in hand. SLOPE and CURVATURE are those of the
+# weighted log-likelihood in the score, the latter negated, and NOISE_SLOPE is its slope in the log of the noise.
+SCORE, LOW, HIGH, INVERSE_NOISE, WEIGHT, SLOPE, CURVATURE, NOISE_SLOPE, SPARE = range(9)
 
 
 class Link(NamedTuple):
@@ -31,7 +33,7 @@ class Link(NamedTuple):
     upper: Array
     centre: float = 0.0  # The user's score is centre + unit · ours.
     unit: float = 1.0
-    sharpness: float = 1.0  # The inverse of the noise.
+    inverse_noise: float = 1.0  # 1 / σ
 
     @classmethod
     def ordinal(cls, kind: int, thresholds: Array, unit: float = 1.0) -> "Link":
@@ -42,16 +44,24 @@ class Link(NamedTuple):
         return self.upper[:-1]
 
     @property
-    def variance(self) -> float:
-        """Of the noise, at a sharpness of 1."""
+    def standard_variance(self) -> float:
+        """Of the noise, when σ is 1."""
         return LOGISTIC_VARIANCE if self.kind == LOGIT else 1.0
 
-    def blurred(self, scales: Array, doubts: Array) -> Array:
-        """The sharpness that is left when scores with these variances are added to the scaled noise."""
-        return 1 / np.sqrt(1 / np.square(scales * self.sharpness) + doubts / self.variance)
+    @property
+    def longest_step(self) -> float | None:
+        """The root mean square by which one step may move the scores of a row or column, if there is a limit."""
+        return LOGIT_STEP if self.kind == LOGIT else None
+
+    def in_users_units(self, scores: Array) -> Array:
+        return self.centre + self.unit * scores.astype(float)
+
+    def predictive_inverse_noise(self, scales: Array, score_variances: Array) -> Array:
+        """1 / σ for entries with these scales, once the variances of their scores have been added to the noise."""
+        return 1 / np.sqrt(1 / np.square(scales * self.inverse_noise) + score_variances / self.standard_variance)
 
 
-def workspace(entries: int, dtype: np.dtype) -> Array:
+def workspace(entries: int, dtype: DTypeLike) -> Array:
     return aligned(SPARE + 1, entries + 16, dtype)
 
 
@@ -97,12 +107,12 @@ def terms(kind: int, a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vect
 
 
 @routine
-def bracket(block: Block, start: int, n: int, link: Link, work: Array) -> None:
-    """Fill in the edges, weights and sharpness of n entries. The padding gets no weight."""
+def fill_edges(block: Block, start: int, n: int, link: Link, work: Array) -> None:
+    """Fill in the edges, weights and inverse noise of n entries. The padding gets no weight."""
     low, high, weight = work[LOW], work[HIGH], work[WEIGHT]
     for e in range(0, n, lanes(work)):
         store(work, (WEIGHT, e), zeros(work) + 1.0)
-        store(work, (SHARPNESS, e), zeros(work) + link.sharpness)
+        store(work, (INVERSE_NOISE, e), zeros(work) + link.inverse_noise)
     if len(block.levels):
         for e in range(n):
             level = read(block.levels, start + e)
@@ -119,10 +129,11 @@ def bracket(block: Block, start: int, n: int, link: Link, work: Array) -> None:
 
 
 @inline
-def sharpen(work: Array, picks: Array, scale: float, scales: Array) -> None:
-    """Multiply the entries' sharpness by their row's and columns' scales, if there are any."""
-    for e in range(len(picks) if len(scales) else 0):
-        work[SHARPNESS, e] *= scale * scales[picks[e]]
+def apply_scales(work: Array, picks: Array, scale: float, scales: Array) -> None:
+    """Multiply the entries' inverse noise by their row's and columns' scales, if there are any."""
+    if len(scales):
+        for e in range(len(picks)):
+            work[INVERSE_NOISE, e] *= scale * scales[picks[e]]
 
 
 @inline
@@ -135,9 +146,9 @@ def line_total(work: Array, line: int, n: int) -> float:
 
 @inline
 def distances(work: Array, e: int) -> tuple[Vector, Vector]:
-    """From the scores to their edges, in units of the noise, whose inverse is the sharpness."""
-    score, sharpness = load(work, (SCORE, e)), load(work, (SHARPNESS, e))
-    return (load(work, (LOW, e)) - score) * sharpness, (load(work, (HIGH, e)) - score) * sharpness
+    """From the scores to their edges, in units of the noise."""
+    score, inverse_noise = load(work, (SCORE, e)), load(work, (INVERSE_NOISE, e))
+    return (load(work, (LOW, e)) - score) * inverse_noise, (load(work, (HIGH, e)) - score) * inverse_noise
 
 
 @inline
@@ -145,18 +156,18 @@ def _differentiate(kind: int, work: Array, n: int) -> float:
     losses = zeros(work)
     for e in range(0, n, lanes(work)):
         a, b = distances(work, e)
-        loss, slope, curvature, spread = terms(kind, a, b)
-        weight, sharpness = load(work, (WEIGHT, e)), load(work, (SHARPNESS, e))
-        store(work, (SLOPE, e), weight * sharpness * slope)
-        store(work, (CURVATURE, e), weight * sharpness * sharpness * curvature)
-        store(work, (SPREAD, e), weight * spread)
+        loss, slope, curvature, noise_slope = terms(kind, a, b)
+        weight, inverse_noise = load(work, (WEIGHT, e)), load(work, (INVERSE_NOISE, e))
+        store(work, (SLOPE, e), weight * inverse_noise * slope)
+        store(work, (CURVATURE, e), weight * inverse_noise * inverse_noise * curvature)
+        store(work, (NOISE_SLOPE, e), weight * noise_slope)
         losses += weight * loss
     return total(losses)
 
 
 @routine
 def differentiate(kind: int, work: Array, n: int) -> None:
-    """Fill in the slopes, curvatures and spreads of n entries."""
+    """Fill in the slopes, curvatures and noise slopes of n entries."""
     _differentiate(kind, work, n)  # The compiler drops the logarithms along with the unused loss.
 
 
@@ -167,33 +178,34 @@ def measure(kind: int, work: Array, n: int) -> float:
 
 
 @inline
-def _fill(block: Block, link: Link, scores: Array, sharpness: Array, start: int, size: int, work: Array) -> int:
+def _fill(block: Block, link: Link, scores: Array, inverse_noise: Array, start: int, size: int, work: Array) -> int:
     """Put up to `size` entries whose scores are known into the workspace, and return how many."""
     n = min(size, len(scores) - start)
-    bracket(block, start, n, link, work)
+    fill_edges(block, start, n, link, work)
     for e in range(n):
         work[SCORE, e] = read(scores, start + e)
-    for e in range(n if len(sharpness) else 0):
-        work[SHARPNESS, e] = read(sharpness, start + e)
+    if len(inverse_noise):
+        for e in range(n):
+            work[INVERSE_NOISE, e] = read(inverse_noise, start + e)
     store(work, (SCORE, n), zeros(work))
     return n
 
 
 @kernel
-def _threshold_sums(block: Block, link: Link, scores: Array, sharpness: Array, work: Array, sums: Array) -> float:
+def _threshold_sums(block: Block, link: Link, scores: Array, inverse_noise: Array, work: Array, sums: Array) -> float:
     loss, size = 0.0, work.shape[1] - 16
     for start in range(0, len(scores), size):
-        n = _fill(block, link, scores, sharpness, start, size, work)
+        n = _fill(block, link, scores, inverse_noise, start, size, work)
         if link.kind == GAUSSIAN:
             loss += measure(link.kind, work, n)
             continue
         for e in range(0, n, lanes(work)):
             a, b = distances(work, e)
             losses, pa, pb, ca, cb = edge_terms(link.kind, a, b)
-            weight, k = load(work, (WEIGHT, e)), load(work, (SHARPNESS, e))
+            weight, k = load(work, (WEIGHT, e)), load(work, (INVERSE_NOISE, e))
             loss += total(weight * losses)
             slope, curvature = weight * k, weight * k * k
-            store(work, (0, e), slope * pa)
+            store(work, (0, e), slope * pa)  # The first five lines are spent, and take the terms for each edge.
             store(work, (1, e), -slope * pb)
             store(work, (2, e), curvature * (pa * pa + ca))
             store(work, (3, e), curvature * (pb * pb - cb))
@@ -212,10 +224,10 @@ class ThresholdTerms(NamedTuple):
     hessian: Array
 
 
-def threshold_terms(block: Block, link: Link, scores: Array, sharpness: Array | None = None) -> ThresholdTerms:
+def threshold_terms(block: Block, link: Link, scores: Array, inverse_noise: Array | None = None) -> ThresholdTerms:
     """The terms of a block's entries, given each one's score and, optionally, inverse noise."""
     sums, work = np.zeros((max(len(link.lower), 1), 5)), workspace(512, scores.dtype)
-    loss = _threshold_sums(block, link, scores, scores[:0] if sharpness is None else sharpness, work, sums)
+    loss = _threshold_sums(block, link, scores, scores[:0] if inverse_noise is None else inverse_noise, work, sums)
     low, high, low_low, high_high, low_high = sums.T
     coupling = np.diag(low_high[1:-1], 1)[: len(low) - 1, : len(low) - 1]
     return ThresholdTerms(loss, low[1:] + high[:-1], np.diag(low_low[1:] + high_high[:-1]) + coupling + coupling.T)
@@ -233,10 +245,10 @@ def _lower_tail(kind: int, z: Vector) -> Vector:
 @kernel
 def _probabilities(link: Link, lines: Array, out: Array) -> None:
     for e in range(0, lines.shape[1], lanes(lines)):
-        score, sharpness = load(lines, (0, e)), load(lines, (1, e))
+        score, inverse_noise = load(lines, (0, e)), load(lines, (1, e))
         a, tail_a = zeros(lines) - 1.0, zeros(lines)
         for level in range(len(out)):
-            b = (link.upper[level] - score) * sharpness
+            b = (link.upper[level] - score) * inverse_noise
             tail_b = _lower_tail(link.kind, b)
             mass = positive(a, tail_a - tail_b, positive(b, 1.0 - tail_a - tail_b, tail_b - tail_a))
             store(out, (level, e), np.maximum(mass, TINY))
@@ -246,46 +258,47 @@ def _probabilities(link: Link, lines: Array, out: Array) -> None:
 @kernel
 def _expectation(link: Link, lines: Array, steps: Array) -> None:
     for e in range(0, lines.shape[1], lanes(lines)):
-        score, sharpness, above = load(lines, (0, e)), load(lines, (1, e)), zeros(lines)
+        score, inverse_noise, above = load(lines, (0, e)), load(lines, (1, e)), zeros(lines)
         for level in range(len(steps)):
-            z = (link.upper[level] - score) * sharpness
+            z = (link.upper[level] - score) * inverse_noise
             tail = _lower_tail(link.kind, z)
             above += steps[level] * positive(z, tail, 1.0 - tail)
         store(lines, (0, e), above)
 
 
-def _lines(scores: Array, sharpness: Array, dtype: DTypeLike) -> Array:
+def _lines(scores: Array, inverse_noise: Array, dtype: DTypeLike) -> Array:
     lines = aligned(2, len(scores), dtype)
-    lines[0, : len(scores)], lines[1, : len(scores)] = scores, sharpness
+    lines[0, : len(scores)], lines[1, : len(scores)] = scores, inverse_noise
     return lines
 
 
-def probabilities(link: Link, scores: Array, sharpness: Array) -> Array:
+def probabilities(link: Link, scores: Array, inverse_noise: Array) -> Array:
     """(n, K), in float64 so that each line sums to one."""
     out = aligned(len(link.upper), len(scores), np.float64)
-    _probabilities(link, _lines(scores, sharpness, np.float64), out)
+    _probabilities(link, _lines(scores, inverse_noise, np.float64), out)
     return out[:, : len(scores)].T
 
 
-def expectation(link: Link, scores: Array, sharpness: Array, numbers: Array) -> Array:
+def expectation(link: Link, scores: Array, inverse_noise: Array, numbers: Array) -> Array:
     """``probabilities(…) @ numbers``, in the scores' precision and without the matrix."""
-    lines, span = _lines(scores, sharpness, scores.dtype), numbers[-1] - numbers[0]
+    lines, span = _lines(scores, inverse_noise, scores.dtype), numbers[-1] - numbers[0]
     _expectation(link, lines, np.diff(numbers) / span)
     return numbers[0] + span * np.minimum(lines[0, : len(scores)], 1.0, dtype=float)
 
 
 @kernel
-def _slopes(block: Block, link: Link, scores: Array, sharpness: Array, work: Array, out: Array) -> None:
+def _slopes(block: Block, link: Link, scores: Array, inverse_noise: Array, work: Array, out: Array) -> None:
     size = work.shape[1] - 16
     for start in range(0, len(scores), size):
-        n = _fill(block, link, scores, sharpness, start, size, work)
+        n = _fill(block, link, scores, inverse_noise, start, size, work)
         differentiate(link.kind, work, n)
         for e in range(n):
             out[0, start + e], out[1, start + e] = work[SLOPE, e], work[CURVATURE, e]
 
 
-def slopes(block: Block, link: Link, scores: Array, sharpness: Array) -> tuple[Array, Array]:
-    """The slope and curvature of each entry's log-likelihood."""
+def slopes(block: Block, link: Link, scores: Array, inverse_noise: Array | None = None) -> tuple[Array, Array]:
+    """The slope and curvature of each entry's log-likelihood, given its score and, optionally, inverse noise."""
     out = np.empty((2, len(scores)), scores.dtype)
-    _slopes(block, link, scores, sharpness, workspace(512, scores.dtype), out)
+    inverse_noise = scores[:0] if inverse_noise is None else inverse_noise
+    _slopes(block, link, scores, inverse_noise, workspace(512, scores.dtype), out)
     return out[0], out[1]

@@ -1,5 +1,7 @@
 """Products with a block as a sparse matrix, and entries of a factored matrix."""
 
+from typing import Any
+
 import numpy as np
 
 from .block import Block
@@ -34,10 +36,10 @@ def scores(left: Array, right: Array, rows: Array, columns: Array) -> Array:
     return out
 
 
-def score_moments(u: Array, s: Array, v: Array, t: Array, rows: Array, columns: Array) -> tuple[Array, Array]:
-    """The mean and variance of those entries, for independent factors with means u, v and variances s, t."""
-    out = np.empty((2, len(rows)), u.dtype)
-    _score_moments(u, s, v, t, rows, columns, out)
+def score_moments(left: Any, right: Any, rows: Array, columns: Array) -> tuple[Array, Array]:
+    """The mean and variance of those entries, for independent factors. Each side has `means` and `variances`."""
+    out = np.empty((2, len(rows)), left.means.dtype)
+    _score_moments(left.means, left.variances, right.means, right.variances, rows, columns, out)
     return out[0], out[1]
 
 

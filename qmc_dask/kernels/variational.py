@@ -1,7 +1,13 @@
-"""The variational pass: improve each row, then add its share to the columns' gradients.
+"""The rows' half of a variational iteration: improve each row, then add its share to the columns' gradients.
 
-No Gram matrix is formed, so the work per observation and the result per column grow with the rank
-and not with its square. A row takes one preconditioned step with an exact line search.
+A row's factor has the mean u and the diagonal variance s; a column's has v and t. With g and w the slope and the
+curvature of an entry's log-likelihood at the score u·v, and N(μ, P⁻¹) the row's prior, sums over the row's entries give
+
+    the gradient   b = Σ (g v − w t∘u) + P (μ − u),
+    the variance   s = 1 / (diag P + Σ w (v² + t)).
+
+The row steps along s∘b, as far as an exact line search says. It then adds g u − w s∘v to its columns' gradients.
+No Gram matrix is formed, so the work per observation and the result per column grow with the rank and not its square.
 """
 
 import math
@@ -14,195 +20,246 @@ from .jit import inline, kernel
 from .links import (
     CURVATURE,
     LOGIT,
+    LOGIT_STEP,
+    NOISE_SLOPE,
     SCORE,
     SLOPE,
     SPARE,
-    SPREAD,
     WEIGHT,
     Link,
-    bracket,
+    apply_scales,
     differentiate,
+    fill_edges,
     line_total,
-    sharpen,
     workspace,
 )
 from .rows import assign, axpy, combine, dot, dots
-from .vectors import Array, aligned, as_aligned, lanes, load, prefetch, store, total, zeros
+from .vectors import Array, aligned, as_aligned, blank, lanes, load, prefetch, store, total, zeros
 
-LOGIT_STEP = 2.0  # The logit's curvature vanishes in its tails, so the scores' steps need a cap.
+# A factor's coordinates are called lanes. There are `rank` of them, then these two, and zeros up to a whole vector.
+# A row is (…, its bias, 1) and a column (…, 1, its bias), so the dot product includes both biases. A 1 is *pinned*.
+ROW_BIAS, COLUMN_BIAS = -2, -1  # Counted from the end of the lanes in use.
 
 
 class Posterior(NamedTuple):
-    """Independent Gaussians for the factors of some rows or columns, and each one's inverse noise."""
+    """Independent Gaussians for the factors of some rows or columns."""
 
     means: Array  # (n, width) float32, padded
     variances: Array  # (n, width)
-    scales: Array  # (n,)
+    scales: Array  # (n,) An entry's inverse noise is the link's, times its row's scale, times its column's.
 
 
 class RowPrior(NamedTuple):
     means: Array  # (n, width)
-    precision: Array  # (used lanes, width); zero in the lane that is pinned to 1
-    shape: float  # Squared scales are Gamma(shape, shape). Infinity leaves the scales alone.
+    precision: Array  # (lanes in use, width); zero in the pinned lane
+    scale_shape: float  # Squared scales are Gamma(shape, shape). Infinity leaves the scales as they are.
     floor: float = 0.0  # The least eigenvalue of the precision in the free lanes.
 
 
-class Pulls(NamedTuple):
-    """What the rows say about the columns."""
+class ColumnTerms(NamedTuple):
+    """Sums over each column's entries. They add up over blocks."""
 
-    sums: Array  # (columns, width): the gradient, and in the pinned lane the total curvature
-    spreads: Array  # (columns,) slope of the log-likelihood in the log of each column's noise
-
-
-@inline
-def _look_ahead(picks: Array, others: Array, sums: Array) -> None:
-    """Ask for the columns that come next. A short row would otherwise spend most of its time waiting for them."""
-    for j in picks:
-        for k in range(0, others.shape[1], lanes(others)):
-            prefetch(others, (j, k))
-            prefetch(sums, (j, k // 2))
-
-
-@inline
-def _accumulate(
-    others: Array, sums: Array, picks: Array, work: Array, gradient: Array, squares: Array, doubts: Array
-) -> None:
-    """Σ g v, Σ w v² and Σ w t, over the picked means v and variances t. The `sums` will be needed next."""
-    slope, curvature, width = work[SLOPE], work[CURVATURE], len(gradient)
-    for k in range(0, width, lanes(others)):
-        g = square = doubt = zeros(others)
-        for e in range(len(picks)):
-            v = load(others, (picks[e], k))
-            prefetch(sums, (picks[e], k))
-            g += slope[e] * v
-            square += curvature[e] * v * v
-            doubt += curvature[e] * load(others, (picks[e], width + k))
-        store(gradient, k, g)
-        store(squares, k, square)
-        store(doubts, k, doubt)
-
-
-@inline
-def _step_length(kind: int, work: Array, n: int, gain: float, stiffness: float) -> float:
-    """The Newton step along a direction whose changes to the scores are in the spare line."""
-    bend = travel = zeros(work)
-    for e in range(0, n, lanes(work)):
-        square = load(work, (SPARE, e)) * load(work, (SPARE, e))
-        bend += load(work, (CURVATURE, e)) * square
-        travel += square
-    length = gain / max(stiffness + total(bend), 1e-30)
-    return min(length, LOGIT_STEP * math.sqrt(n / max(total(travel), 1e-30))) if kind == LOGIT else length
-
-
-@inline
-def _contribute(sums: Array, others: Array, picks: Array, work: Array, mean: Array, variance: Array) -> None:
-    slope, curvature = work[SLOPE], work[CURVATURE]
-    for k in range(0, len(mean), lanes(sums)):
-        u, s = load(mean, k), load(variance, k)
-        for e in range(len(picks)):
-            at = (picks[e], k)
-            store(sums, at, load(sums, at) + slope[e] * u - curvature[e] * s * load(others, at))
-
-
-@kernel
-def _sweep(
-    block: Block, link: Link, own: Posterior, prior: RowPrior, others: Array, scales: Array,
-    pulls: Pulls, work: Array, scratch: Array, passes: int, stretch: float,
-) -> None:  # fmt: skip
-    gradient, squares, doubts, direction, pull, diagonal, free = (
-        scratch[0], scratch[1], scratch[2], scratch[3], scratch[4], scratch[5], scratch[6]
-    )  # fmt: skip
-    for d in range(len(prior.precision)):
-        diagonal[d], free[d] = prior.precision[d, d], prior.precision[d, d] > 0
-    for i in range(len(block.starts) - 1):
-        picks = block.columns[block.starts[i] : block.starts[i + 1]]
-        n, mean, variance, blur = len(picks), own.means[i], own.variances[i], 0.0
-        _look_ahead(block.columns[block.starts[i + 1] : block.starts[i + 1] + min(n, 16)], others, pulls.sums)
-        for _ in range(passes if n else 0):
-            bracket(block, block.starts[i], n, link, work)
-            sharpen(work, picks, own.scales[i], scales)
-            dots(work[SCORE], others, picks, mean)
-            differentiate(link.kind, work, n)
-            _accumulate(others, pulls.sums, picks, work, gradient, squares, doubts)
-
-            assign(direction, 1.0, prior.means[i])
-            axpy(direction, -1.0, mean)
-            combine(pull, prior.precision, direction)
-            stiffness = doubt = zeros(work)
-            for k in range(0, len(mean), lanes(work)):
-                u, t, mask = load(mean, k), load(doubts, k), load(free, k)
-                g = load(gradient, k) - t * u + load(pull, k)
-                s = mask / (load(diagonal, k) + load(squares, k) + t + (1.0 - mask))
-                store(gradient, k, g)
-                store(variance, k, s)
-                store(direction, k, s * g)
-                stiffness += t * (s * g) * (s * g)
-                doubt += t * (u * u + s)
-            combine(pull, prior.precision, direction)
-            dots(work[SPARE], others, picks, direction)
-            length = _step_length(link.kind, work, n, dot(gradient, direction), total(stiffness) + dot(pull, direction))
-            length *= stretch
-            axpy(mean, length, direction)
-            for e in range(0, n, lanes(work)):
-                change = length * load(work, (SPARE, e))
-                store(work, (SLOPE, e), load(work, (SLOPE, e)) - load(work, (CURVATURE, e)) * change)
-
-            blur = dot(variance, squares)
-            if prior.shape < np.inf:
-                weight = line_total(work, WEIGHT, n)
-                residual = max(weight + line_total(work, SPREAD, n) + blur + total(doubt), 0.0)
-                own.scales[i] = math.sqrt(
-                    (2 * prior.shape + weight) / (2 * prior.shape + residual / own.scales[i] ** 2)
-                )
-        if len(pulls.sums):
-            # Where the columns are pinned to 1 they need no gradient, so that lane collects Σ w instead.
-            assign(direction, 1.0, mean)
-            assign(pull, 1.0, variance)
-            direction[len(prior.precision) - 2], pull[len(prior.precision) - 2] = 0, -1
-            _contribute(pulls.sums, others, picks, work, direction, pull)
-        if len(pulls.spreads):
-            share = np.float32(blur / max(n, 1))
-            for e in range(n):
-                pulls.spreads[picks[e]] += work[SPREAD, e] + share
+    gradients: Array  # (columns, width) Σ (g u − w s∘v)
+    curvatures: Array  # (columns,) Σ w
+    noise_slopes: Array | None  # (columns,) In the log of the column's noise, with the rows' variances allowed for.
 
 
 class Packed(NamedTuple):
-    """A side as the pass reads it: each mean beside its variance, where one fetch finds both."""
+    """The columns as the pass reads them: each mean beside its variance, where one fetch finds both."""
 
     both: Array
     scales: Array
+    has_scales: bool  # If not, they are all 1, and the pass is spared fetching them.
 
     @classmethod
-    def of(cls, side: Posterior) -> "Packed":
+    def of(cls, side: Posterior, has_scales: bool) -> "Packed":
         both = aligned(len(side.means), 2 * side.means.shape[1], np.float32)
-        return cls(np.concatenate(side[:2], axis=1, out=both), side.scales)
+        return cls(np.concatenate([side.means, side.variances], axis=1, out=both), side.scales, has_scales)
 
     @property
-    def apart(self) -> Posterior:
+    def unpacked(self) -> Posterior:
         means, variances = np.hsplit(self.both, 2)
         return Posterior(means, variances, self.scales)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (self.both, self.scales)
+        return _arrived, (self.both, self.scales, self.has_scales)
 
 
-def _arrived(both: Array, scales: Array) -> Packed:
-    return Packed(as_aligned(both), scales.copy())
+def _arrived(both: Array, scales: Array, has_scales: bool) -> Packed:
+    return Packed(as_aligned(both), scales.copy(), has_scales)
 
 
 def sweep(
-    block: Block,
-    link: Link,
-    own: Posterior,
-    prior: RowPrior,
-    others: Packed,
-    pulls: Pulls,
-    passes: int = 1,
-    stretch: float = 1.0,
-) -> None:
-    """Update `own` and add to `pulls`, in place. Empty `others.scales` or `pulls` are left out at no cost.
+    block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Packed,
+    steps: int = 1, over_relaxation: float = 1.0, with_noise_slopes: bool = False,
+) -> ColumnTerms:  # fmt: skip
+    """Improve `rows` in place by so many steps each, `over_relaxation` times as long as the line search says."""
+    gradients = blank(columns.unpacked.means)
+    noise_slopes = np.zeros(len(gradients) if with_noise_slopes else 0, np.float32)
+    scales = columns.scales if columns.has_scales else columns.scales[:0]
+    work = workspace(block.longest, np.float32)
+    vectors = _Vectors(*aligned(len(_Vectors._fields), rows.means.shape[1], np.float32))
+    _sweep(
+        block, link, rows, prior, columns.both, scales, gradients, noise_slopes, work, vectors, steps, over_relaxation
+    )
+    pinned = (
+        len(prior.precision) + ROW_BIAS
+    )  # The columns need no gradient there, so `_contribute` sums w in its place.
+    curvatures = gradients[:, pinned].copy()
+    gradients[:, pinned] = 0
+    return ColumnTerms(gradients, curvatures, noise_slopes if with_noise_slopes else None)
 
-    Steps are `stretch` times as long as the line search says.
+
+class _Vectors(NamedTuple):
+    """Scratch space for the row in hand."""
+
+    gradient: Array
+    column_squares: Array  # Σ w v²
+    column_variances: Array  # Σ w t
+    direction: Array
+    spare: Array
+    prior_diagonal: Array
+    is_free: Array  # 0 in the pinned lane and the padding, and otherwise 1.
+
+
+@kernel
+def _sweep(
+    block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Array, scales: Array,
+    gradients: Array, noise_slopes: Array, work: Array, vectors: _Vectors, steps: int, over_relaxation: float,
+) -> None:  # fmt: skip
+    used = len(prior.precision)
+    for d in range(used):
+        vectors.prior_diagonal[d], vectors.is_free[d] = prior.precision[d, d], prior.precision[d, d] > 0
+    for i in range(len(block.starts) - 1):
+        start, stop = block.starts[i], block.starts[i + 1]
+        picks, n, mean, variance = block.columns[start:stop], stop - start, rows.means[i], rows.variances[i]
+        if n == 0:
+            continue
+        _look_ahead(block.columns[stop : stop + min(n, 16)], columns, gradients)
+        from_row = 0.0  # Σ w s·v²: what the row's own variance adds to its expected squared residuals.
+        for _ in range(steps):
+            fill_edges(block, start, n, link, work)
+            apply_scales(work, picks, rows.scales[i], scales)
+            dots(work[SCORE], columns, picks, mean)
+            differentiate(link.kind, work, n)
+            _sum_over_entries(columns, gradients, picks, work, vectors)
+            curvature, from_columns = _find_direction(prior.means[i], prior.precision, mean, variance, vectors)
+
+            dots(work[SPARE], columns, picks, vectors.direction)
+            length = over_relaxation * _line_search(
+                link.kind, work, n, dot(vectors.gradient, vectors.direction), curvature
+            )
+            axpy(mean, length, vectors.direction)
+            _update_slopes(work, n, length)
+
+            from_row = dot(variance, vectors.column_squares)
+            if prior.scale_shape < np.inf:
+                rows.scales[i] = _next_scale(rows.scales[i], prior.scale_shape, work, n, from_row + from_columns)
+        _contribute(gradients, columns, picks, work, mean, variance, used + ROW_BIAS, vectors)
+        if len(noise_slopes):
+            share = np.float32(from_row / n)
+            for e in range(n):
+                noise_slopes[picks[e]] += work[NOISE_SLOPE, e] + share
+
+
+@inline
+def _look_ahead(picks: Array, columns: Array, gradients: Array) -> None:
+    """Ask for the columns that come next. A short row would otherwise spend most of its time waiting for them."""
+    for j in picks:
+        for k in range(0, columns.shape[1], lanes(columns)):
+            prefetch(columns, (j, k))
+            prefetch(gradients, (j, k // 2))
+
+
+@inline
+def _sum_over_entries(columns: Array, gradients: Array, picks: Array, work: Array, out: _Vectors) -> None:
+    """Σ g v, Σ w v² and Σ w t. The columns' `gradients` are only fetched, as they will be needed next."""
+    slope, curvature, width = work[SLOPE], work[CURVATURE], len(out.gradient)
+    for k in range(0, width, lanes(columns)):
+        gradient = squares = variances = zeros(columns)
+        for e in range(len(picks)):
+            v = load(columns, (picks[e], k))
+            prefetch(gradients, (picks[e], k))
+            gradient += slope[e] * v
+            squares += curvature[e] * v * v
+            variances += curvature[e] * load(columns, (picks[e], width + k))
+        store(out.gradient, k, gradient)
+        store(out.column_squares, k, squares)
+        store(out.column_variances, k, variances)
+
+
+@inline
+def _find_direction(
+    prior_mean: Array, precision: Array, mean: Array, variance: Array, vectors: _Vectors
+) -> tuple[float, float]:
+    """Complete the gradient b, and set the variance s and the direction s∘b.
+
+    Returns the curvature along it that the prior and the columns' variances give; and Σ w t·(u² + s), which is what
+    those variances add to the row's expected squared residuals.
     """
-    work, scratch = workspace(block.longest, own.means.dtype), aligned(7, own.means.shape[1], np.float32)
-    _sweep(block, link, own, prior, *others, pulls, work, scratch, passes, stretch)
+    assign(vectors.direction, 1.0, prior_mean)
+    axpy(vectors.direction, -1.0, mean)
+    combine(vectors.spare, precision, vectors.direction)  # P (μ − u)
+    curvature = from_columns = zeros(mean)
+    for k in range(0, len(mean), lanes(mean)):
+        u, t, is_free = load(mean, k), load(vectors.column_variances, k), load(vectors.is_free, k)
+        b = load(vectors.gradient, k) - t * u + load(vectors.spare, k)
+        s = is_free / (load(vectors.prior_diagonal, k) + load(vectors.column_squares, k) + t + (1.0 - is_free))
+        store(vectors.gradient, k, b)
+        store(variance, k, s)
+        store(vectors.direction, k, s * b)
+        curvature += t * (s * b) * (s * b)
+        from_columns += t * (u * u + s)
+    combine(vectors.spare, precision, vectors.direction)
+    return total(curvature) + dot(vectors.spare, vectors.direction), total(from_columns)
+
+
+@inline
+def _line_search(kind: int, work: Array, n: int, slope: float, other_curvature: float) -> float:
+    """The Newton step along a direction whose changes to the scores are in the spare line."""
+    curvature = squares = zeros(work)
+    for e in range(0, n, lanes(work)):
+        square = load(work, (SPARE, e)) * load(work, (SPARE, e))
+        curvature += load(work, (CURVATURE, e)) * square
+        squares += square
+    length = slope / max(other_curvature + total(curvature), 1e-30)
+    return min(length, LOGIT_STEP * math.sqrt(n / max(total(squares), 1e-30))) if kind == LOGIT else length
+
+
+@inline
+def _update_slopes(work: Array, n: int, length: float) -> None:
+    """To first order, for scores that have moved by `length` times the spare line. That saves evaluating them again."""
+    for e in range(0, n, lanes(work)):
+        change = length * load(work, (SPARE, e))
+        store(work, (SLOPE, e), load(work, (SLOPE, e)) - load(work, (CURVATURE, e)) * change)
+
+
+@inline
+def _next_scale(scale: float, shape: float, work: Array, n: int, from_variances: float) -> float:
+    """The root of the Gamma posterior's mean. In units of the noise, a squared residual is 1 + the noise slope."""
+    weight = line_total(work, WEIGHT, n)
+    squared_residuals = max(weight + line_total(work, NOISE_SLOPE, n) + from_variances, 0.0)
+    return math.sqrt((2 * shape + weight) / (2 * shape + squared_residuals / scale**2))
+
+
+@inline
+def _contribute(
+    gradients: Array,
+    columns: Array,
+    picks: Array,
+    work: Array,
+    mean: Array,
+    variance: Array,
+    pinned: int,
+    vectors: _Vectors,
+) -> None:
+    """Add g u − w s∘v to each column's gradient. In the lane where v is 1, u = 0 and s = −1 make that w."""
+    assign(vectors.direction, 1.0, mean)
+    assign(vectors.spare, 1.0, variance)
+    vectors.direction[pinned], vectors.spare[pinned] = 0, -1
+    slope, curvature = work[SLOPE], work[CURVATURE]
+    for k in range(0, len(mean), lanes(gradients)):
+        u, s = load(vectors.direction, k), load(vectors.spare, k)
+        for e in range(len(picks)):
+            at = (picks[e], k)
+            store(gradients, at, load(gradients, at) + slope[e] * u - curvature[e] * s * load(columns, at))

@@ -1,55 +1,53 @@
-"""How scores become observations. What the user gives is held fixed, and the rest is learned."""
+"""Ordered levels, between thresholds. On the solver's scale the noise has σ = 1."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import NormalDist
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
+from qmc_dask.data.levels import Levels
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import MAX_LEVELS, InputError
 from qmc_dask.kernels import links
 from qmc_dask.kernels.block import Block
-from qmc_dask.kernels.links import Link, ThresholdTerms, threshold_terms
-from qmc_dask.parallel.blocks import add
+from qmc_dask.kernels.links import Link, ThresholdTerms
+from qmc_dask.kernels.vectors import Array
+from qmc_dask.parallel.records import add
 
-MOST_LEVELS_BY_DEFAULT = 21
+from .base import Forecast, Likelihood, Misses, check_sigma
+
+WIDENING = 1.25  # The scores will add their variance to the noise, so the first thresholds lie this much further apart.
+BOUND_IN_DEVIATIONS = 5.5  # Of the noise. This, and the next, are about the proportions of Bhaskar's experiments.
+THRESHOLDS_IN_BOUND = 0.6
 
 
-def _check_sigma(sigma: float | None) -> None:
-    if sigma is not None and not 0 < sigma < math.inf:
-        raise InputError(f"sigma must be a positive number, not {sigma}.")
+class OrdinalForecast(Forecast):
+    def mean(self) -> Array:
+        return links.expectation(self.link, self.scores, self.inverse_noise, self.levels.numbers)
 
+    def median(self) -> Array:
+        """The level that holds the score, since the noise is symmetric."""
+        return self.levels.values[np.searchsorted(self.link.thresholds, self.scores)]
 
-@dataclass(frozen=True)
-class Gaussian:
-    """Real values: the score plus normal noise with standard deviation `sigma`."""
+    def probabilities(self) -> Array:
+        return links.probabilities(self.link, self.scores, self.inverse_noise)
 
-    sigma: float | None = None
-    name: ClassVar[str] = "gaussian"
-
-    def __post_init__(self) -> None:
-        _check_sigma(self.sigma)
-
-    @classmethod
-    def fitted(cls, link: Link) -> Self:
-        return cls(link.unit / link.sharpness)
-
-    def start(self, data: Observations) -> tuple[Link, float]:
-        """A first link, on a scale where the values have mean 0 and deviation 1; and the typical score."""
-        if data.labels.levels.dtype == object:
-            raise InputError("Text levels are not numbers, so they need the probit or logit likelihood.")
-        centre, unit = data.tally.mean, data.tally.deviation or 1.0
-        places = (data.labels.numbers - centre) / unit
-        return Link(links.GAUSSIAN, places, places, centre, unit, unit / (self.sigma or unit)), 0.0
+    def misses(self, observed: Array) -> Misses:
+        chances, numbers = self.probabilities(), self.levels.numbers
+        return Misses(
+            residuals=numbers[observed] - chances @ numbers,
+            log_losses=-np.log(chances[np.arange(len(observed)), observed]),
+            hits=chances.argmax(axis=1) == observed,
+        )
 
 
 @dataclass(frozen=True)
-class Ordinal:
-    """Level ℓ is observed when score + noise falls between thresholds ℓ − 1 and ℓ.
+class Ordinal(Likelihood):
+    """Level ℓ is observed when score + noise falls between thresholds ℓ − 1 and ℓ. What is not given is learned.
 
     Parameters
     ----------
@@ -61,11 +59,12 @@ class Ordinal:
 
     thresholds: Sequence[float] | None = None
     sigma: float | None = None
-    name: ClassVar[str]
-    kind: ClassVar[int]
+
+    forecast = OrdinalForecast
+    criterion = "log_loss"
 
     def __post_init__(self) -> None:
-        _check_sigma(self.sigma)
+        check_sigma(self.sigma)
         if self.thresholds is not None:
             given = tuple(np.asarray(self.thresholds, float).reshape(-1).tolist())
             object.__setattr__(self, "thresholds", given)
@@ -74,6 +73,12 @@ class Ordinal:
 
     @staticmethod
     def quantile(p: float) -> float:
+        """Of the noise, when σ is 1."""
+        raise NotImplementedError
+
+    @staticmethod
+    def noise(rng: np.random.Generator, n: int) -> Array:
+        """Draws of it."""
         raise NotImplementedError
 
     @classmethod
@@ -81,48 +86,103 @@ class Ordinal:
         return cls((link.thresholds * link.unit).tolist(), link.unit)
 
     @property
-    def learns(self) -> bool:
-        """Whether anything is left to learn. One threshold alone says nothing of sigma."""
+    def given(self) -> dict[str, Any]:
+        return {"thresholds": self.thresholds, "sigma": self.sigma}
+
+    @property
+    def fixes_origin(self) -> bool:
+        return self.thresholds is not None
+
+    @property
+    def learns_edges(self) -> bool:
+        """Learning σ beside given thresholds stretches the edges. One threshold alone says nothing of σ."""
         return self.thresholds is None or (self.sigma is None and len(self.thresholds) > 1)
 
+    def levels(self, of_data: Levels) -> Levels:
+        return of_data
+
+    def observe(self, scores: Array, rng: np.random.Generator) -> Array:
+        """Levels drawn for the user's scores. Both the thresholds and sigma must be given."""
+        assert self.thresholds is not None
+        assert self.sigma is not None
+        noisy, levels = scores + self.sigma * self.noise(rng, len(scores)), np.zeros(len(scores), np.uint8)
+        for threshold in self.thresholds:
+            levels += noisy > threshold
+        return levels
+
     def start(self, data: Observations) -> tuple[Link, float]:
-        """A first link, on a scale where the noise is 1; and the typical score on that scale."""
+        usual = self._usual_thresholds(data)
+        if self.thresholds is None:
+            return Link.ordinal(self.kind, usual, self.sigma or 1.0), 0.0
+        given = np.array(self.thresholds)
+        if len(given) != len(usual):
+            raise InputError(
+                f"{len(given)} thresholds make {len(given) + 1} levels, but the data has {len(usual) + 1}. "
+                "If some level never occurs, declare them all with --levels."
+            )
+        sigma = self.sigma or (np.ptp(given) / np.ptp(usual) if self.learns_edges else 1.0)
+        return Link.ordinal(self.kind, given / sigma, sigma), float(np.median(given / sigma - usual))
+
+    def start_within(self, data: Observations, alpha: float | None) -> tuple[Link, float]:
+        link, _ = self.start(data)
+        if self.sigma is None and (self.thresholds is None or len(self.thresholds) == 1):  # Nothing sets the scale yet.
+            bound = alpha or max(1.0, _outermost(link) / THRESHOLDS_IN_BOUND)
+            link, _ = replace(self, sigma=bound / (BOUND_IN_DEVIATIONS * math.sqrt(link.standard_variance))).start(data)
+        if alpha is not None and self.thresholds is not None and _outermost(link) >= alpha:
+            raise InputError(
+                f"The thresholds reach {_outermost(link):g}, outside ±alpha = ±{alpha:g}. Raise alpha, or leave it out."
+            )
+        return link, alpha or float(max(1.0, round(_outermost(link) / THRESHOLDS_IN_BOUND, 12), 3 * link.unit))
+
+    def start_from(self, earlier: Link, link: Link) -> tuple[Link, float, float]:
+        if earlier.kind not in (links.PROBIT, links.LOGIT):
+            return super().start_from(earlier, link)
+        scale = math.sqrt(link.standard_variance / earlier.standard_variance)
+        if self.thresholds is None and len(earlier.thresholds) == len(link.thresholds):
+            link = Link.ordinal(self.kind, scale * earlier.thresholds, link.unit)
+        return link, scale, float(link.thresholds.mean() - scale * earlier.thresholds.mean())
+
+    def score_spread(self, data: Observations) -> float:
+        """A small σ puts given thresholds far apart."""
+        thresholds = self.start(data)[0].thresholds
+        if len(thresholds) < 2:
+            return 1.0
+        return max(1.0, float(np.ptp(thresholds) / np.ptp(self._usual_thresholds(data))))
+
+    def with_better_edges(self, link: Link, terms: ThresholdTerms) -> Link:
+        return self._newton_step(link, terms, jitter=np.zeros)
+
+    def drawn(self, link: Link, terms: ThresholdTerms, n: int, rng: np.random.Generator) -> Link:
+        """From the Gaussian around the Newton step."""
+        return self._newton_step(link, terms, jitter=rng.standard_normal)
+
+    def recentred(self, link: Link, shift: float) -> Link | None:
+        return None if self.fixes_origin else Link.ordinal(self.kind, link.thresholds - shift, link.unit)
+
+    def _usual_thresholds(self, data: Observations) -> Array:
+        """Those that give each level its share of the data, if the scores vary less than the noise."""
         counts = data.tally.level_counts + 0.5
         if len(counts) < 2:
             found = f"more than {MAX_LEVELS}" if len(counts) == 0 else "only one"
             raise InputError(f"The {self.name} likelihood needs 2 to {MAX_LEVELS} levels, but the data has {found}.")
-        # The scores will add variance to the noise, which spreads the thresholds.
-        guess = 1.25 * np.array([self.quantile(p) for p in counts.cumsum()[:-1] / counts.sum()])
-        if self.thresholds is None:
-            return Link.ordinal(self.kind, guess, self.sigma or 1.0), 0.0
-        given = np.array(self.thresholds)
-        if len(given) != len(guess):
-            raise InputError(
-                f"{len(given)} thresholds make {len(given) + 1} levels, but the data has {len(counts)}. "
-                "If some level never occurs, declare them all with --levels."
-            )
-        sigma = self.sigma or (np.ptp(given) / np.ptp(guess) if self.learns else 1.0)
-        return Link.ordinal(self.kind, given / sigma, sigma), float(np.median(given / sigma - guess))
+        return WIDENING * np.array([self.quantile(p) for p in counts.cumsum()[:-1] / counts.sum()])
 
-    def refit(self, link: Link, terms: ThresholdTerms, rng: np.random.Generator | None = None) -> Link:
-        """One Newton step on what is not given; with `rng`, a draw from the Gaussian around that step."""
-        if not self.learns:
+    def _newton_step(self, link: Link, terms: ThresholdTerms, jitter: Callable[[int], Array]) -> Link:
+        """`jitter` gives what is added to the step, in the coordinates in which the Hessian is the identity."""
+        if not self.learns_edges:
             return link
         old = link.thresholds
         if self.thresholds is None:
-            free, terms = np.eye(len(old)), add(terms, _pseudo_observations(link))
-        else:
-            free = old[:, None]
-        hessian = free.T @ terms.hessian @ free
+            directions, terms = np.eye(len(old)), add(terms, _pseudo_observations(link))
+        else:  # They can only stretch, which is a change of σ.
+            directions = old[:, None]
+        hessian = directions.T @ terms.hessian @ directions
         root = np.linalg.cholesky(hessian + 1e-9 * (1 + hessian.trace()) * np.eye(len(hessian)))
-        whitened = np.linalg.solve(root, -free.T @ terms.gradient) + (rng.standard_normal(len(root)) if rng else 0)
-        step = free @ np.linalg.solve(root.T, whitened)
-        # No gap may close by more than half, and no threshold may leap.
-        step /= max(
-            1.0, 2 * (-np.diff(step) / np.diff(old)).max(initial=0), abs(step).max() / max(1, abs(old).max() / 4)
+        whitened = np.linalg.solve(root, -directions.T @ terms.gradient) + jitter(len(root))
+        new = old + _limited(directions @ np.linalg.solve(root.T, whitened), old)
+        return Link.ordinal(
+            self.kind, new, link.unit if self.thresholds is None else link.unit * (old @ old) / (old @ new)
         )
-        unit = link.unit if self.thresholds is None else link.unit * (old @ old) / (old @ (old + step))
-        return Link.ordinal(self.kind, old + step, unit)
 
 
 @dataclass(frozen=True)
@@ -132,6 +192,10 @@ class Probit(Ordinal):
     name = "probit"
     kind = links.PROBIT
     quantile = staticmethod(NormalDist().inv_cdf)
+
+    @staticmethod
+    def noise(rng: np.random.Generator, n: int) -> Array:
+        return rng.standard_normal(n)
 
 
 @dataclass(frozen=True)
@@ -145,26 +209,21 @@ class Logit(Ordinal):
     def quantile(p: float) -> float:
         return math.log(p / (1 - p))
 
-
-Likelihood = Gaussian | Ordinal
-BY_KIND: dict[int, type[Probit | Logit | Gaussian]] = {
-    links.PROBIT: Probit,
-    links.LOGIT: Logit,
-    links.GAUSSIAN: Gaussian,
-}
-BY_NAME = {kind.name: kind for kind in BY_KIND.values()}
+    @staticmethod
+    def noise(rng: np.random.Generator, n: int) -> Array:
+        return rng.logistic(size=n)
 
 
-def choose(likelihood: Any, data: Observations, prefers_levels: bool = True) -> Likelihood:
-    """The likelihood that the user named, or else the one that suits the data."""
-    if isinstance(likelihood, Gaussian | Probit | Logit):
-        return likelihood
-    if likelihood is None:
-        few = data.labels.declared or 2 <= len(data.labels.levels) <= MOST_LEVELS_BY_DEFAULT
-        return Probit() if few and (prefers_levels or data.labels.levels.dtype == object) else Gaussian()
-    if str(likelihood).lower() not in BY_NAME:
-        raise InputError(f"The likelihood must be one of {', '.join(BY_NAME)}, not {likelihood!r}.")
-    return BY_NAME[str(likelihood).lower()]()
+def _outermost(link: Link) -> float:
+    """The distance of the furthest threshold from zero, in the user's units."""
+    return float(abs(link.thresholds).max() * link.unit)
+
+
+def _limited(step: Array, thresholds: Array) -> Array:
+    """A step in which no gap closes by more than half, and no threshold moves by over σ or a quarter of the largest."""
+    closing = 2 * (-np.diff(step) / np.diff(thresholds)).max(initial=0)
+    leaping = abs(step).max() / max(1, abs(thresholds).max() / 4)
+    return step / max(1.0, closing, leaping)
 
 
 def _pseudo_observations(link: Link) -> ThresholdTerms:
@@ -172,4 +231,4 @@ def _pseudo_observations(link: Link) -> ThresholdTerms:
     n, thresholds = len(link.lower), link.thresholds
     block = Block.of(0, np.array([0, n]), np.zeros(n, np.uint32), np.arange(n, dtype=np.uint8), np.full(n, 0.5))
     scores, noise = np.full(n, np.median(thresholds), np.float32), max(1.0, np.ptp(thresholds) / 4)
-    return threshold_terms(block, link, scores, np.full(n, 1 / noise, np.float32))
+    return links.threshold_terms(block, link, scores, np.full(n, 1 / noise, np.float32))

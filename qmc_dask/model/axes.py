@@ -21,7 +21,7 @@ class Axis:
     parent: "Axis | None" = None
 
     def __post_init__(self) -> None:
-        for array in (self.index.table, *self.side[:4]):
+        for array in (self.index.table, *self.side.arrays.values()):
             array.flags.writeable = False
 
     def __len__(self) -> int:
@@ -49,7 +49,7 @@ class Axis:
     @cached_property
     def panels(self) -> Array:
         """The factors as the search for each row's best columns reads them."""
-        return dense.panels(self.whole.means[:-1], len(self.whole.precision))
+        return dense.panels(self.whole.means[:-1], len(self.whole.prior.precision))
 
     def find(self, wanted: Ids) -> Array:
         found = self.index.find(wanted)
@@ -63,19 +63,17 @@ class Axis:
 
     def pick(self, positions: Array) -> Side:
         """A side with just these entries."""
-        means, variances = (
-            aligned((len(positions) + 1) * (len(x) > 0), self.side.means.shape[1], x.dtype) for x in self.side[:2]
-        )
-        picked = means, variances, np.empty(len(means), np.float32), np.empty(len(means), np.uint32)
         positions = np.append(positions, -1)
+        picked = {name: _room_for(len(positions), like) for name, like in self.side.arrays.items()}
         axis: Axis | None = self
         while axis is not None:
-            here = (positions < len(axis)) & (positions >= axis.start if axis.parent else True)
-            for target, source in zip(picked, axis.side[:4], strict=True):
-                if len(source):
-                    target[here] = source[positions[here] - axis.start]
+            here = positions < len(axis)
+            if axis.parent:  # The root also serves the unknown id.
+                here &= positions >= axis.start
+            for name, array in axis.side.arrays.items():
+                picked[name][here] = array[positions[here] - axis.start]
             axis = axis.parent
-        return Side(*picked, *self.root.side[4:])
+        return self.root.side._replace(**picked)  # type: ignore[arg-type]
 
     def extended(self, new_ids: Array, side: Side) -> "Axis":
         """With more ids. Segments of like size are merged, so that a long run of additions stays shallow."""
@@ -84,3 +82,7 @@ class Axis:
             both = ids.concatenate([ids.from_array(parent.index.table), ids.from_array(axis.index.table)])
             axis = Axis(Index(ids.to_array(both)), axis.pick(np.arange(parent.start, len(axis))), parent.parent)
         return axis
+
+
+def _room_for(size: int, like: Array) -> Array:
+    return aligned(size, like.shape[1], like.dtype) if like.ndim == 2 else np.empty(size, like.dtype)

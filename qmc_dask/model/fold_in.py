@@ -2,92 +2,109 @@
 
 import math
 import warnings
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from qmc_dask.data import ids
-from qmc_dask.data.ids import Coded
-from qmc_dask.factors import NOTHING, Factors, Side, closed
-from qmc_dask.ingestion.values import Triples
-from qmc_dask.kernels import assembly, newton
+from qmc_dask.data.cells import Coded
+from qmc_dask.data.triples import Triples
+from qmc_dask.factors import Factors, MeanFormula, Side, with_unknown
+from qmc_dask.kernels import assembly, newton, products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.dense import largest_entry
-from qmc_dask.kernels.variational import Packed, Posterior, Pulls, RowPrior, sweep
+from qmc_dask.kernels.variational import Packed, Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import Array, aligned, blank, pad
 
 from .axes import Axis
+from .matrix import CompletedMatrix, as_observed
 
-PASSES = 40
+STEPS = 40  # For each new row of a Bayesian model.
 
 
-def extend(
-    rows: Axis, columns: Axis, base: Factors, triples: Triples, observed: Array, mean_weight: float
-) -> tuple[Axis, Axis]:
-    """Both axes with the new ids among the triples folded in."""
-    i, j = (axis.find(side.distinct)[side.codes] for axis, side in zip((rows, columns), triples[:2], strict=True))
-    weights = triples.weights / np.float32(mean_weight or 1)
-    if (i >= 0).all() and (j >= 0).all():
+class _Additions(NamedTuple):
+    """The entries to fold in, from the point of view of one axis."""
+
+    own_ids: Coded
+    is_new: Array  # Whether an entry's own id is unknown and its other one known.
+    other_places: Array
+    observed: Array
+    weights: Array | None
+
+
+def extend(matrix: CompletedMatrix, triples: Triples, mean_weight: float) -> CompletedMatrix:
+    """With the new ids among the triples folded in."""
+    rows = matrix.rows.find(triples.rows.distinct)[triples.rows.codes]
+    columns = matrix.columns.find(triples.columns.distinct)[triples.columns.codes]
+    if (rows >= 0).all() and (columns >= 0).all():
         warnings.warn(
             "The model knows all these ids, and fold_in changes only new ones. "
             "To learn from new entries of known rows, fit the old and the new data together with init=.",
             stacklevel=3,
         )
-    new_rows = _extend(rows, columns, base, triples.rows, (i < 0) & (j >= 0), j, observed, weights)
-    return new_rows, _extend(
-        columns, rows, base.transposed(), triples.columns, (j < 0) & (i >= 0), i, observed, weights
+    observed = as_observed(triples.values, matrix.levels)
+    weights = None if triples.weights is None else triples.weights / np.float32(mean_weight or 1)
+    by_row = _Additions(triples.rows, (rows < 0) & (columns >= 0), columns, observed, weights)
+    by_column = _Additions(triples.columns, (columns < 0) & (rows >= 0), rows, observed, weights)
+    return replace(
+        matrix,
+        rows=_extended(matrix.rows, matrix.columns, matrix.base, by_row),
+        columns=_extended(matrix.columns, matrix.rows, matrix.base.transposed(), by_column),
     )
 
 
-def _extend(
-    own: Axis, other: Axis, base: Factors, names: Coded, new: Array, at: Array, observed: Array, weights: Array
-) -> Axis:
-    """`own` with the ids of the `new` entries. `at` holds each entry's position on the other axis."""
-    if not new.any():
+def _extended(own: Axis, other: Axis, base: Factors, new: _Additions) -> Axis:
+    """`own` with the new ids, which are the rows of `base`."""
+    if not new.is_new.any():
         return own
-    entries, new_ids = np.flatnonzero(new), names.distinct.take(names.codes[new])
-    table, known = ids.union([new_ids]), ids.union([at[entries]])
-    rows, columns = ids.positions(new_ids, table), ids.positions(at[entries], known)
+    entries, new_ids = np.flatnonzero(new.is_new), new.own_ids.where(new.is_new).decoded()
+    table, known = ids.union([new_ids]), ids.union([new.other_places[entries]])
+    rows, columns = ids.positions(new_ids, table), ids.positions(new.other_places[entries], known)
     starts, columns, order = assembly.arrange(rows, columns, len(table), len(known))
-    block = Block.of(0, starts, columns, observed[entries[order]], weights[entries[order]] if len(weights) else weights)
-    return own.extended(ids.to_array(table), fold(block, base._replace(columns=other.whole), known))
+    entries = entries[order]
+    block = Block.of(0, starts, columns, new.observed[entries], None if new.weights is None else new.weights[entries])
+    fit = _posteriors if base.is_bayesian else _points
+    return own.extended(ids.to_array(table), fit(block, base._replace(columns=other.whole), known))
 
 
-def fold(block: Block, factors: Factors, known: Array) -> Side:
+def _posteriors(block: Block, factors: Factors, known: Array) -> Side:
     """The block's rows as a side of the model. Its column j is the factors' column ``known[j]``."""
-    old = factors.rows
-    fit = _posterior if factors.is_bayesian else _point
-    means, variances, scales = fit(block, factors, known)
-    return Side(means, variances, scales, closed(block.counts), *old[4:])
-
-
-def _posterior(block: Block, factors: Factors, known: Array) -> Posterior:
-    old, columns, used = factors.rows, factors.columns, factors.used
-    counts, (trend, hints, (fewest, most)) = block.counts[:, None], old.habit
-    expected = trend[0] + np.log(np.clip(counts, fewest, most)) * trend[1]
-    if len(hints):
-        # Columns that were themselves folded in have no hints.
-        each = hints.take(known, axis=0, mode="clip") * (known < len(hints))[:, None]
-        sums = np.vstack([np.zeros(used), each[block.columns].cumsum(axis=0, dtype=float)])
-        expected += np.diff(sums[block.starts], axis=0) / np.sqrt(counts)
-    prior = RowPrior(pad(expected, np.float32), pad(old.precision, np.float32), old.shape)
-    means = aligned(block.height + 1, used, np.float32)
-    own = Posterior(means, blank(means), np.ones(len(means), np.float32))
-    own.means[:-1] = prior.means
-    others = Packed.of(Posterior(*(array.take(known, axis=0) for array in columns[:3])))
-    others = others if old.shape < math.inf else others._replace(scales=others.scales[:0])
-    sweep(block, factors.link, own, prior, others, Pulls(NOTHING, others.scales[:0]), PASSES)
-    return own
-
-
-def _point(block: Block, factors: Factors, known: Array) -> Posterior:
-    precision, rank = factors.rows.precision, factors.rank
-    means, none = aligned(block.height + 1, rank, float), np.empty(0, np.float32)
-    ridge = newton.Ridge(pad(precision, float), float(precision.diagonal().min()))
-    solution = newton.Solution(means[:-1], np.empty((0, 0, 0), np.float32), none, none)
-    newton.solve(
-        block, factors.link._replace(sharpness=1.0), factors.offset, ridge, factors.columns.means[known], solution
+    prior, columns = factors.rows.prior, factors.columns
+    assert prior.mean
+    assert columns.variances is not None
+    row_prior = RowPrior(
+        pad(_prior_means(block, prior.mean, known), np.float32), pad(prior.precision, np.float32), prior.scale_shape
     )
+    means = aligned(block.height + 1, factors.lanes, np.float32)
+    means[:-1] = row_prior.means
+    rows = Posterior(means, blank(means), np.ones(len(means), np.float32))
+    picked = Posterior(columns.means[known], columns.variances[known], columns.scales[known])
+    sweep(block, factors.link, rows, row_prior, Packed.of(picked, has_scales=prior.scale_shape < math.inf), STEPS)
+    return Side(rows.means, rows.variances, rows.scales, with_unknown(block.counts), prior)
+
+
+def _prior_means(block: Block, formula: MeanFormula, known: Array) -> Array:
+    counts = block.counts[:, None]
+    means = formula.trend[0] + np.log(np.clip(counts, *formula.count_range)) * formula.trend[1]
+    if formula.effects is None:
+        return means
+    effects = formula.effects.take(known, axis=0, mode="clip")
+    effects[known >= len(formula.effects)] = 0  # Columns that were themselves folded in have none.
+    sums = products.multiply(block, np.ones(block.size, np.float32), pad(effects, np.float32))
+    return means + sums[:, : means.shape[1]] / np.sqrt(counts)
+
+
+def _points(block: Block, factors: Factors, known: Array) -> Side:
+    """As `_posteriors`, by ridge regression."""
+    prior, columns = factors.rows.prior, factors.columns.means
+    ridge = newton.Ridge(prior.precision, floor=float(prior.precision.diagonal().min()))
+    rows, _ = newton.solve(
+        block, factors.link._replace(inverse_noise=1.0), factors.offset, ridge, columns[known, : factors.rank]
+    )
+    means = aligned(block.height + 1, factors.rank, float)
+    means[:-1, : factors.rank] = rows
     if factors.bound < math.inf:
         for row in means[:-1, None]:
-            row *= factors.bound / largest_entry(row, factors.columns.means, factors.bound)
-    return Posterior(means, NOTHING, np.ones(len(means), np.float32))
+            row *= factors.bound / largest_entry(row, columns, factors.bound)
+    return Side(means, None, np.ones(len(means), np.float32), with_unknown(block.counts), prior)

@@ -1,73 +1,107 @@
-"""Predictions for inputs of any size: streamed pairs, and the whole matrix as a lazy array."""
+"""Predictions at pairs of ids: given as arrays, or streamed from any source."""
 
 import re
 import warnings
-from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from qmc_dask.data import ids
+from qmc_dask.data.cells import Coded, as_column, is_single
+from qmc_dask.data.triples import Triples
 from qmc_dask.errors import InputError
-from qmc_dask.factors import Factors
 from qmc_dask.ingestion import readers
+from qmc_dask.ingestion.options import Options
+from qmc_dask.ingestion.values import check_lengths
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.parallel.runners import Runner
 
-from . import scores as metrics
-from .scores import Forecast
+from .axes import Axis
+from .matrix import CompletedMatrix, Entries, warn_if_mostly_unknown
 
-if TYPE_CHECKING:
-    from .model import Model
-
-
+BATCH = 2**18  # Pairs at a time, so that intermediate arrays stay small.
 _OF_VALUES = ("value", "weight", "levels", "missing", "decimal")
 
 
-def predict_batches(model: "Model", pairs: Any, proba: bool, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """See `Model.predict_batches`."""
-    levels: Any = model.require_levels("Probabilities") if proba else []
+def pairwise(matrix: CompletedMatrix, rows: Any, columns: Any, compute: Callable[[Entries], Array]) -> Array:
+    """``compute`` at pairs of the user's ids, on all cores."""
 
-    def predict(triples: readers.Triples) -> dict[str, Any]:
-        factors, i, j, known = model.locate(triples.rows, triples.columns)
-        forecast = Forecast.of(factors, i, j)
-        chances = (
-            dict(zip((f"p_{level}" for level in levels), forecast.probabilities().T, strict=True)) if proba else {}
-        )
-        rows, columns = (
-            _spelled(side, axis.root.index.table)
-            for side, axis in zip(triples[:2], (model.rows, model.columns), strict=True)
-        )
-        return {"row": rows, "column": columns, "prediction": forecast.typical(model.levels), "known": known} | chances
+    def part(rows: Any, columns: Any) -> tuple[Array, int]:
+        entries, known = matrix.locate(ids.code_ids(rows), ids.code_ids(columns))
+        results = [compute(entries.part(slice(k, k + BATCH))) for k in range(0, max(len(known), 1), BATCH)]
+        return np.concatenate(results), len(known) - int(np.count_nonzero(known))
+
+    (rows, columns), runner = paired(rows, columns), Runner()
+    step = max(BATCH, -(-len(rows) // runner.slots()))
+    jobs = ((rows[k : k + step], columns[k : k + step]) for k in range(0, max(len(rows), 1), step))
+    results, unknown = zip(*runner.each(part, jobs), strict=True)
+    warn_if_mostly_unknown(sum(unknown), len(rows))
+    return np.concatenate(results)
+
+
+def paired(rows: Any, columns: Any) -> tuple[Any, Any]:
+    """Two columns of ids, of one length. A single id goes with every id of the other argument."""
+    are_grids = all(isinstance(given, np.ndarray) and given.ndim > 1 for given in (rows, columns))
+    if are_grids and rows.shape == columns.shape:
+        rows, columns = rows.ravel(), columns.ravel()
+    row_ids, column_ids = as_column(rows), as_column(columns)
+    if is_single(rows):
+        row_ids = row_ids.take(np.zeros(len(column_ids), np.int64))
+    if is_single(columns):
+        column_ids = column_ids.take(np.zeros(len(row_ids), np.int64))
+    check_lengths((row_ids, column_ids))
+    return row_ids, column_ids
+
+
+def predict_batches(
+    matrix: CompletedMatrix, pairs: Any, proba: bool, options: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """See `Model.predict_batches`."""
+    if proba:
+        matrix.require_levels("Probabilities")
+
+    def predict(triples: Triples) -> dict[str, Any]:
+        entries, known = matrix.locate(triples.rows, triples.columns)
+        forecast = entries.forecast()
+        batch = {
+            "row": _spelled(triples.rows, matrix.rows),
+            "column": _spelled(triples.columns, matrix.columns),
+            "prediction": forecast.typical(),
+            "known": known,
+        }
+        if proba:
+            batch |= zip((f"p_{level}" for level in matrix.levels.values), forecast.probabilities().T, strict=True)
+        return batch
 
     unknown = total = 0
-    reading = readers.Options(pairs=True, **options)
+    reading = replace(Options.from_keywords(options), pairs=True)
     if not reading.wide and (idle := [name for name in _OF_VALUES if options.get(name) is not None]):
         flags = " and ".join(f"--{name}" for name in idle)
         warnings.warn(f"Every pair is predicted, whatever its value, so {flags} can have no effect.", stacklevel=3)
     for batch in readers.stream(pairs, reading, Runner(), predict):
-        if not total and reading.header is None and _starts_with_names(batch, model):
+        if not total and reading.header is None and _starts_with_names(batch, matrix):
             _check_header(pairs, reading)
         unknown, total = unknown + int((~batch["known"]).sum()), total + len(batch["known"])
         yield batch
     if not total:
         raise InputError("There are no pairs to predict.")
-    metrics.warn_if_mostly_unknown(unknown, total)
+    warn_if_mostly_unknown(unknown, total)
 
 
-def _starts_with_names(batch: dict[str, Any], model: "Model") -> bool:
+def _starts_with_names(batch: dict[str, Any], matrix: CompletedMatrix) -> bool:
     """Whether both ids of the first pair are unknown words unlike any below them, while most pairs are known."""
     if len(batch["known"]) < 2 or batch["known"][0] or 2 * batch["known"][1:].sum() <= len(batch["known"]) - 1:
         return False
-    for name, axis in (("row", model.rows), ("column", model.columns)):
+    for name, axis in (("row", matrix.rows), ("column", matrix.columns)):
         first, *others = (re.sub(r"\d+", "0", str(x)) for x in ids.to_array(batch[name][:1000]))
         if first in others or axis.find(batch[name][:1])[0] >= 0:
             return False
     return True
 
 
-def _check_header(pairs: Any, reading: readers.Options) -> None:
+def _check_header(pairs: Any, reading: Options) -> None:
     source = next(readers.sources(pairs, reading))
     if "header" in source.takes and source.layout and not source.layout.has_header:
         raise InputError(
@@ -76,48 +110,6 @@ def _check_header(pairs: Any, reading: readers.Options) -> None:
         )
 
 
-def _spelled(side: ids.Coded, table: Array) -> Any:
+def _spelled(side: Coded, axis: Axis) -> Any:
     """Ids as text if the model's are, so that every batch has the same type."""
-    return (ids.as_text(side.distinct) if table.dtype == object else side.distinct).take(side.codes)
-
-
-def lazy_matrix(model: "Model", kind: str, chunks: Any) -> Any:
-    import dask.array as da
-
-    if kind not in ("predict", "latent"):
-        raise InputError(f"kind must be 'predict' or 'latent', not {kind!r}.")
-    heights, widths = da.core.normalize_chunks(chunks, model.shape, limit=2**24, dtype=float)
-    sides = [_pieces(axis, sizes) for axis, sizes in ((model.rows, heights), (model.columns, widths))]
-    shell = model.base._replace(rows=None, columns=None)  # type: ignore[arg-type]
-    text = kind == "predict" and model.levels is not None and model.levels.dtype == object
-    tile = partial(_tile, shell, model.levels, kind)
-    chunked = {"i": heights, "j": widths}
-    return da.blockwise(
-        tile,
-        "ij",
-        sides[0],
-        "i",
-        sides[1],
-        "j",
-        adjust_chunks=chunked,
-        meta=np.empty((0, 0), object if text else float),
-    )
-
-
-def _pieces(axis: Any, sizes: tuple[int, ...]) -> Any:
-    """A Dask array with one side per chunk, so that a task is sent only the factors that it needs."""
-    import dask.array as da
-
-    held, ends = np.empty(len(sizes), object), np.cumsum(sizes)
-    for k, size in enumerate(sizes):
-        side = axis.pick(np.arange(ends[k] - size, ends[k]))
-        held[k] = side._replace(habit=None)
-    return da.from_array(held, chunks=1, name=False)
-
-
-def _tile(shell: Factors, levels: Array | None, kind: str, rows: Array, columns: Array) -> Array:
-    factors = shell._replace(rows=rows[0], columns=columns[0])
-    shape = len(factors.rows.means) - 1, len(factors.columns.means) - 1
-    i, j = np.indices(shape).reshape(2, -1)
-    values = metrics.latent(factors, i, j) if kind == "latent" else Forecast.of(factors, i, j).typical(levels)
-    return values.reshape(shape)
+    return (ids.as_text(side.distinct) if ids.is_text(axis.root.index.table) else side.distinct).take(side.codes)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from qmc_dask.data import ids
 from qmc_dask.data.chunks import load_chunk
 from qmc_dask.data.observations import Observations
-from qmc_dask.ingestion.values import Triples
+from qmc_dask.data.triples import Triples
 from qmc_dask.kernels import dense
 from qmc_dask.kernels.block import Block, group, join
 from qmc_dask.kernels.vectors import Array
@@ -27,9 +28,7 @@ class Seen:
     @cached_property
     def _by_row(self) -> Block:
         blocks = (load_chunk(chunk) for chunk in self.data.chunks)
-        return join([Block.of(b.first, b.starts, b.columns, np.empty(0), np.empty(0)) for b in blocks]).transposed(
-            self.data.n_rows
-        )
+        return join([Block.of(b.first, b.starts, b.columns, np.empty(0)) for b in blocks]).transposed(self.data.n_rows)
 
     @cached_property
     def _firsts(self) -> Array:
@@ -51,18 +50,25 @@ class Folded:
     """What was folded in counts as seen too. It is sorted only if someone asks for recommendations."""
 
     def __init__(self, triples: Triples) -> None:
-        self.sides = triples[:2]
+        self.rows, self.columns = triples.rows, triples.columns
 
     @cached_property
     def _pattern(self) -> tuple[ids.Index, Array, Array]:
-        rows, columns = self.sides
+        rows, columns = self.rows, self.columns
         table = ids.union([rows.distinct])
         starts, order = group(ids.positions(rows.distinct, table)[rows.codes], len(table))
         return ids.Index(ids.to_array(table)), starts, columns.codes[order]
 
     def hide(self, hidden: Array, row_ids: ids.Ids, columns: Axis) -> None:
         index, starts, codes = self._pattern
-        dense.hide(hidden, index.find(row_ids), starts, codes, columns.find(self.sides[1].distinct))
+        dense.hide(hidden, index.find(row_ids), starts, codes, columns.find(self.columns.distinct))
+
+
+class SeenSoFar(NamedTuple):
+    """What a model knows that its rows have seen. It is never saved."""
+
+    fitted: Seen | None = None
+    folded: tuple[Folded, ...] = ()
 
 
 def best_columns(left: Array, panels: Array, n: int, hidden: Array) -> tuple[Array, Array]:

@@ -12,18 +12,19 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from qmc_dask.data.triples import Triples
 from qmc_dask.display import brief
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion import readers
 from qmc_dask.kernels import links
 from qmc_dask.kernels.vectors import Array
-from qmc_dask.parallel.blocks import add
+from qmc_dask.parallel.records import add
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.store import outputs
 from qmc_dask.store.locations import Location
 
+from .matrix import as_observed
 from .model import Model
-from .scores import Forecast
 
 BINS = 10
 OCTAVES = 24
@@ -48,7 +49,7 @@ def write_report(model: Model, path: Location | None, data: Any = None, *, force
         raise InputError(
             f"--{next(iter(options)).replace('_', '-')} says how to read held-out data, but none is given."
         )
-    outputs.check_file(path, force, [data])
+    outputs.check_file(path, force, readers.places([data]))
     errors = {} if data is None else model.evaluate(data, **options)
     diagnosis = None if data is None else diagnose(model, data, **options)
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
@@ -59,20 +60,22 @@ def write_report(model: Model, path: Location | None, data: Any = None, *, force
 
 
 def diagnose(model: Model, data: Any, **options: Any) -> Diagnosis:
-    def tally(triples: readers.Triples) -> Diagnosis:
-        factors, i, j, _ = model.locate(triples.rows, triples.columns)
-        forecast, values = Forecast.of(factors, i, j), triples.values.distinct[triples.values.codes]
-        squared, errors = (forecast.expected(model.numbers) - values) ** 2, []
-        for side, at in ((factors.rows, i), (factors.columns, j)):
+    matrix, mean = model.matrix, model.settings["mean"]
+
+    def tally(triples: Triples) -> Diagnosis:
+        entries, _ = matrix.locate(triples.rows, triples.columns)
+        forecast, values = entries.forecast(), triples.values.decoded()
+        squared, errors = (forecast.mean() - values) ** 2, []
+        for side, at in ((entries.factors.rows, entries.rows), (entries.factors.columns, entries.columns)):
             octave = np.log2(side.counts[at] + 1.0).astype(int).clip(0, OCTAVES - 1)
-            errors.append([np.bincount(octave, x, OCTAVES) for x in (None, squared, (values - model.mean) ** 2)])
-        calibration, observed = np.zeros((3, len(model.numbers), BINS)), model.observed(triples.values)
-        for level, chances in enumerate(forecast.probabilities().T if len(model.numbers) else []):
+            errors.append([np.bincount(octave, x, OCTAVES) for x in (None, squared, (values - mean) ** 2)])
+        calibration, observed = np.zeros((3, len(matrix.levels), BINS)), as_observed(triples.values, matrix.levels)
+        for level, chances in enumerate(forecast.probabilities().T):
             bins = (chances * BINS).astype(int).clip(0, BINS - 1)
             calibration[:, level] = [np.bincount(bins, x, BINS) for x in (None, chances, observed == level)]
         return Diagnosis(calibration, np.array(errors, float))
 
-    return reduce(add, readers.stream(data, model.reading(**options), Runner(), tally))
+    return reduce(add, readers.stream(data, matrix.reading(options), Runner(), tally))
 
 
 def _plots(model: Model, diagnosis: Diagnosis | None) -> Iterator[Plot]:
@@ -140,9 +143,13 @@ def _spectrum(axes: Any, model: Model) -> None:
 
 
 def _levels(axes: Any, model: Model) -> None:
-    link = model.base.link
-    scores = np.linspace(link.thresholds[0] - 3 * link.variance, link.thresholds[-1] + 3 * link.variance, 300)
-    for level, chances in zip(model.require_levels(""), links.probabilities(link, scores, np.ones(300)).T, strict=True):
+    link = model.matrix.base.link
+    scores = np.linspace(
+        link.thresholds[0] - 3 * link.standard_variance, link.thresholds[-1] + 3 * link.standard_variance, 300
+    )
+    for level, chances in zip(
+        model.matrix.levels.values, links.probabilities(link, scores, np.ones(300)).T, strict=True
+    ):
         axes.plot(scores * link.unit, chances, label=f" {str(level)[:30]}")
     axes.vlines(link.thresholds * link.unit, 0, 1, "0.6", "dashed", linewidth=0.8)
     axes.set(xlabel="score", ylabel="probability")
@@ -150,7 +157,7 @@ def _levels(axes: Any, model: Model) -> None:
 
 def _calibration(axes: Any, model: Model, sums: Array) -> None:
     axes.plot([0, 1], [0, 1], color="0.6", linewidth=0.8)
-    for level, n, predicted, observed in zip(model.require_levels(""), *sums, strict=True):
+    for level, n, predicted, observed in zip(model.matrix.levels.values, *sums, strict=True):
         enough = n >= min(20, n.max())
         axes.plot(
             predicted[enough] / n[enough], observed[enough] / n[enough], "o-", markersize=3, label=f" {str(level)[:30]}"

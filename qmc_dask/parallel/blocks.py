@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from .memory import make_room
+from .records import add, join_rows, map_leaves
 from .runners import ClusterRunner, Runner, fresh_name
 
 T = TypeVar("T")
@@ -24,21 +24,6 @@ class Deferred(NamedTuple):
     """A value that is loaded each time a task needs it, and never kept."""
 
     load: Callable[[], Any]
-
-
-def add(a: Any, b: Any) -> Any:
-    """Add numbers, arrays, or records of them."""
-    if isinstance(a, tuple):
-        return getattr(type(a), "_make", tuple)(map(add, a, b))
-    return a + b
-
-
-def join_rows(pieces: list[Any]) -> Any:
-    """One array, or record of arrays, from those of consecutive blocks."""
-    if isinstance(pieces[0], tuple):
-        return type(pieces[0])(*(join_rows(list(field)) for field in zip(*pieces, strict=True)))
-    make_room(sum(piece.nbytes for piece in pieces))
-    return np.concatenate(pieces)
 
 
 @dataclass(frozen=True)
@@ -67,7 +52,9 @@ class Blocks(Generic[T]):
     def like(self, values: Sequence[R]) -> "Blocks[R]":
         """One of these values beside each block. They depend on no earlier task, so lineage ends here."""
         rest = iter(values)
-        return self._place(self.runner, [[partial(_same, x) for x in islice(rest, size)] for size in self.sizes], True)
+        return self._place(
+            self.runner, [[partial(_arrived, x) for x in islice(rest, size)] for size in self.sizes], True
+        )
 
     def collect(self) -> list[T]:
         """Bring every value to the driver."""
@@ -176,6 +163,11 @@ def _load(part: Sequence[Callable[[], Any]], keep: bool) -> list[Any]:
 
 def _same(value: T) -> T:
     return value
+
+
+def _arrived(record: T) -> T:
+    """Arrays come off the wire at any address. NumPy multiplies unaligned ones another way, which rounds otherwise."""
+    return map_leaves(partial(np.require, requirements="A"), record)
 
 
 def _half(pair: tuple[Any, Any], half: int) -> Any:

@@ -1,7 +1,7 @@
 """Checks of a cluster before the first round. Each failure names the machine and the remedy."""
 
 import pkgutil
-import re
+import posixpath
 
 from qmc_dask import __version__
 from qmc_dask.errors import FitError, StorageError
@@ -31,7 +31,7 @@ def check_cluster(runner: ClusterRunner, *files: str) -> None:
     for url in files:
         for address, answer in client.run(_obstacle, url, on_error="return").items():
             if isinstance(answer, str):
-                place = redact(re.sub(r"(/g[0-9a-f]{16})?/\w+\.json$", "", url))
+                place = redact(groups.owner_of(posixpath.dirname(url)))
                 raise FitError(
                     f"The worker {address} cannot see {place} ({answer}). Put it on storage that every worker "
                     "reaches by the same path or URL, and give the workers any credentials that it needs."

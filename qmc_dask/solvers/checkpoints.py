@@ -1,7 +1,7 @@
 """Checkpoints: a solver's state and the loop's own, in storage."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from qmc_dask.errors import StorageError
@@ -10,8 +10,11 @@ from qmc_dask.store import groups, locations
 from qmc_dask.store.credentials import redact
 from qmc_dask.store.locations import Location
 
-from . import schema
-from .problem import Problem, Solver
+from . import fields
+from .base import Solver
+from .fields import Record, Under
+from .problem import Problem
+from .schema import FACTORS
 
 
 class Best(NamedTuple):
@@ -20,6 +23,9 @@ class Best(NamedTuple):
     iteration: int
     loss: float
     factors: Factors
+
+
+_BEST = Record(Best, iteration="iteration", loss="loss", factors=Under("factors", FACTORS))
 
 
 class Progress(NamedTuple):
@@ -61,22 +67,30 @@ class Checkpoint:
             return problem, None
         stored = groups.Stored.open(url, "checkpoint")
         meta = stored.meta
-        if changed := [name for name, value in settings.items() if meta["settings"].get(name) != value]:
+        if changed := _differences(meta["settings"], settings, solver):
             raise StorageError(
                 f"The checkpoint {redact(url)} belongs to a fit with different {' and '.join(changed)}. "
                 "Remove it to start afresh, or choose another path."
             )
         problem = replace(problem, bounds=meta["bounds"])
-        state = schema.read(stored, solver.state_type, "state", problem.spread)
-        best = schema.read(stored, Best, "best") if "best.loss" in meta["numbers"] else None
+        source = fields.source_of(stored, problem.spread)
+        state = solver.schema.restore(source, "state")
+        best = _BEST.restore(source, "best") if "best.loss" in meta["numbers"] else None
         return problem, Progress(state, meta["history"], meta["converged"], best)
 
-    def save(self, problem: Problem, progress: Progress, settings: dict[str, Any]) -> None:
+    def save(self, solver: Solver, problem: Problem, progress: Progress, settings: dict[str, Any]) -> None:
         started = time.monotonic()
         with groups.Draft(self.path, "checkpoint", force=True) as draft:
-            numbers = schema.write(draft, progress.state, "state")
-            numbers |= schema.write(draft, progress.best, "best") if progress.best else {}
+            numbers = fields.write(draft, solver.schema.flatten(progress.state, "state"))
+            if progress.best:
+                numbers |= fields.write(draft, _BEST.flatten(progress.best, "best"))
             loop = {"history": progress.history, "converged": progress.converged}
             draft.publish({"settings": settings, "bounds": problem.bounds, "numbers": numbers} | loop)
-        # However slow the storage, saving takes at most a fifth of the time.
-        self.due = time.monotonic() + (self.every and max(self.every, 4 * (time.monotonic() - started)))
+        if self.every:  # However slow the storage, saving takes at most a fifth of the time.
+            self.due = time.monotonic() + max(self.every, 4 * (time.monotonic() - started))
+
+
+def _differences(saved: dict[str, Any], wanted: dict[str, Any], solver: Solver) -> list[str]:
+    """The settings that differ. An option that the solver has gained since the checkpoint counts as its default."""
+    saved = saved | {"options": asdict(type(solver)()) | saved["options"]}
+    return [name for name, value in wanted.items() if saved.get(name) != value]

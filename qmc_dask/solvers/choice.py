@@ -1,21 +1,16 @@
 """Solvers by name, and the automatic choice."""
 
-from importlib import import_module
+from dataclasses import fields
+from pkgutil import resolve_name
 from typing import Any
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
 
-from .problem import Solver
+from . import SOLVERS
+from .base import Solver
 
-CLASSES = {
-    "variational": "Variational",
-    "gibbs": "Gibbs",
-    "rtrmc": "RTRMC",
-    "projected-gradient": "ProjectedGradient",
-    "log-barrier": "LogBarrier",
-}
-QUICK = 8e6  # The most work in a sweep at which "auto" still samples.
+QUICK = 8e6  # The most work in a sweep at which "auto" still samples. A fit then takes about ten seconds.
 
 
 def named(solver: Any, **options: Any) -> Solver | None:
@@ -23,14 +18,14 @@ def named(solver: Any, **options: Any) -> Solver | None:
     if isinstance(solver, Solver):
         return solver
     name = str(solver).lower().replace("_", "-")
-    if name not in ("auto", *CLASSES):
-        raise InputError(f"The solver must be one of auto, {', '.join(CLASSES)}, not {solver!r}.")
     if name == "auto":
         return None
-    kind = getattr(import_module("qmc_dask"), CLASSES[name])
-    if foreign := set(options) - set(kind.__dataclass_fields__):
+    if name not in SOLVERS:
+        raise InputError(f"The solver must be one of auto, {', '.join(SOLVERS)}, not {solver!r}.")
+    family = resolve_name(SOLVERS[name])
+    if foreign := options.keys() - {option.name for option in fields(family)}:
         raise InputError(f"The {name} solver has no option {', '.join(sorted(foreign))}.")
-    return kind(**options)
+    return family(**options)
 
 
 def choose(solver: Any, data: Observations, rank: int | None) -> Solver:
@@ -40,6 +35,6 @@ def choose(solver: Any, data: Observations, rank: int | None) -> Solver:
     from .bayes.gibbs import Gibbs
     from .bayes.variational import Variational
 
-    width = (rank or Gibbs().choose_rank(data)) + 2
-    work = (data.n_observations + 10 * sum(data.shape)) * max(width, width**2 / 32)
+    lanes = (rank or Gibbs().choose_rank(data)) + 2
+    work = (data.n_observations + 10 * sum(data.shape)) * max(lanes, lanes**2 / 32)
     return Gibbs() if work <= QUICK else Variational()

@@ -1,8 +1,6 @@
 """The one loop: stopping, progress, history, validation, checkpoints and changes of workers, for every solver."""
 
 import math
-import signal
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,8 +16,11 @@ from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.store import groups
 from qmc_dask.store.credentials import redact
 
+from .base import Solver
 from .checkpoints import Best, Checkpoint, Progress
-from .problem import Problem, Solver, task_count
+from .interrupts import deferred_interrupts
+from .planning import task_count
+from .problem import Problem
 
 LINEAGE = 25  # Iterations after which state on a cluster is copied, so that a lost worker replays no more.
 
@@ -49,7 +50,7 @@ class Loop:
         history, stopped = self.progress.history, False
         self.started -= history[-1]["seconds"] if history else 0
         bar = progress_bar(self.solver.name, " iterations", self.show, initial=len(history))
-        with bar, self._saving_if_interrupted() as signals:
+        with bar, self._saving_if_interrupted() as raise_any_interrupt:
             while not (self.progress.converged or stopped) and len(self.progress.history) < self.max_iter:
                 self.progress = self._iterate()
                 record = self.progress.history[-1]
@@ -58,8 +59,7 @@ class Loop:
                 if self.checkpoint and time.monotonic() >= self.checkpoint.due:
                     self._save()
                 stopped = bool(self.callback and self.callback(dict(record)) is True)
-                if signals:
-                    raise _interruption(signals[0])
+                raise_any_interrupt()
                 self._follow_workers()
                 if self.problem.streamed:  # Memory is short.
                     memory.release()
@@ -78,7 +78,7 @@ class Loop:
         return Progress(self.solver.start(self.problem), [])
 
     def _iterate(self) -> Progress:
-        _, history, _, best = self.progress
+        history, best = self.progress.history, self.progress.best
         iteration = len(history) + 1
         state, report = self.solver.step(self.problem, self.progress.state, iteration)
         if not all(map(math.isfinite, report.record.values())):
@@ -90,7 +90,7 @@ class Loop:
             factors = self.solver.factors(self.problem, state)
             errors = self.validate(factors)
             record |= {f"validation_{name}": errors[name] for name in ("rmse", "log_loss")}
-            loss = errors["log_loss" if "accuracy" in errors else "rmse"]
+            loss = errors[self.problem.likelihood.criterion]
             if best is None or loss < best.loss or not report.usable:
                 best = Best(iteration, loss, factors)
             elif iteration - best.iteration >= self.solver.patience:
@@ -116,7 +116,7 @@ class Loop:
         state, history, converged, best = self.progress
         self.problem.forget()  # The model needs the room.
         factors = best.factors if best else self.solver.factors(self.problem, state)
-        if not all(math.isfinite(side.means.sum(dtype=float)) for side in factors[:2]):
+        if not all(math.isfinite(side.means.sum(dtype=float)) for side in (factors.rows, factors.columns)):
             raise FitError("The fit broke down: its factors are not finite. Check any sigma or thresholds given.")
         if stored := self.problem.data.stored:
             groups.require_current(stored.url, stored.generation)
@@ -129,7 +129,7 @@ class Loop:
     def _save(self) -> bool:
         assert self.checkpoint
         try:
-            self.checkpoint.save(self.problem, self.progress, self.settings())
+            self.checkpoint.save(self.solver, self.problem, self.progress, self.settings())
         except OSError as error:  # A full disk is no reason to throw the fit away.
             warnings.warn(f"The checkpoint could not be saved: {redact(str(error))}", stacklevel=1)
             self.checkpoint.due = time.monotonic() + self.checkpoint.every
@@ -137,33 +137,18 @@ class Loop:
         return True
 
     @contextmanager
-    def _saving_if_interrupted(self) -> Iterator[list[int]]:
-        """Give a list that Ctrl-C or SIGTERM is noted in, so that the loop can end between iterations.
-
-        An exception raised at once could strike while a lock is held. A second signal is not put off, and
-        since states are immutable, the last whole one is intact wherever it strikes.
-        """
-        usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-        ours = self.checkpoint and threading.current_thread() is threading.main_thread()
-        taken, received = [number for number in usual if ours and signal.getsignal(number) == usual[number]], []
-
-        def note(number: int, frame: Any) -> None:
-            received.append(number)
-            if len(received) > 1:
-                raise _interruption(number)
-
-        for number in taken:
-            signal.signal(number, note)
-        try:
-            yield received
-        except (KeyboardInterrupt, SystemExit):
-            if self.checkpoint and self._save():
-                say(f"Saved a checkpoint after iteration {len(self.progress.history)}. Run again to resume.", self.show)
-            raise
-        finally:
-            for number in taken:
-                signal.signal(number, usual[number])  # type: ignore[arg-type]
-
-
-def _interruption(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    def _saving_if_interrupted(self) -> Iterator[Callable[[], None]]:
+        """Give a call that raises any interrupt so far. States are immutable, so the last whole one is intact."""
+        if self.checkpoint is None:
+            yield lambda: None
+            return
+        with deferred_interrupts() as raise_any:
+            try:
+                yield raise_any
+            except (KeyboardInterrupt, SystemExit):
+                if self._save():
+                    say(
+                        f"Saved a checkpoint after iteration {len(self.progress.history)}. Run again to resume.",
+                        self.show,
+                    )
+                raise

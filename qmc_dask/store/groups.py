@@ -46,6 +46,13 @@ class Entry(NamedTuple):
             return cls(list(array.shape), "string", zlib.crc32("\0".join(array.tolist()).encode()))
         return cls(list(array.shape), array.dtype.name, zlib.crc32(np.ascontiguousarray(array).data))
 
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Entry":
+        return cls(record["shape"], record["dtype"], record["crc32"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"shape": self.shape, "dtype": self.dtype, "crc32": self.crc32}
+
 
 def write_array(folder: str, name: str, array: np.ndarray) -> Entry:
     """Write one array of a generation. Any task may, and a replayed one may do so again."""
@@ -56,7 +63,7 @@ def write_array(folder: str, name: str, array: np.ndarray) -> Entry:
     height = max(1, min(len(array), 2**23 // max(1, math.prod(array.shape[1:]))))
     # Zstandard packs observations tightly. Factors are close to noise, so only speed counts there.
     blosc = BloscCodec(cname="lz4" if array.dtype.kind == "f" else "zstd", clevel=1, shuffle="shuffle")
-    with accessing(_owner(folder), "written"):
+    with accessing(owner_of(folder), "written"):
         stored = zarr.create_array(
             _zarr_path(folder, name),
             shape=array.shape,
@@ -97,7 +104,7 @@ def _zarr_path(folder: str, name: str) -> str | Path:
     return f"{folder}/{name}" if is_url(folder) else Path(folder, name)
 
 
-def _owner(folder: str) -> str:
+def owner_of(folder: str) -> str:
     """The store that a generation's folder belongs to, or will once it is published."""
     return re.sub(rf"(\.{_GENERATION.pattern}\.partial)?/{_GENERATION.pattern}$", "", folder)
 
@@ -133,7 +140,7 @@ class Stored(NamedTuple):
             raise StorageError(f"{shown} is damaged: its manifest does not match its checksum.")
         if kind not in (None, manifest["kind"]):
             raise StorageError(f"{shown} is a {manifest['kind']}, not a {kind}.")
-        entries = {name: Entry(**entry) for name, entry in manifest["arrays"].items()}
+        entries = {name: Entry.from_json(entry) for name, entry in manifest["arrays"].items()}
         return cls(url, manifest["kind"], manifest["generation"], manifest["meta"], entries)
 
     @property
@@ -219,7 +226,7 @@ class Draft:
         if not is_published(self.folder):
             raise StorageError(f"What was being written to {redact(self.url)} has been removed.")
         check_target(self.url, self.kind, self.force)
-        arrays = {name: entry._asdict() for name, entry in self.entries.items()}
+        arrays = {name: entry.to_json() for name, entry in self.entries.items()}
         manifest = {"kind": self.kind, "version": VERSION, "generation": self.generation}
         manifest |= json.loads(json.dumps({"meta": meta, "arrays": arrays}))
         replaced = _current(self.root)

@@ -83,6 +83,11 @@ def kind_of(url: str) -> str | None:
     return None
 
 
+def is_pipe(location: Location) -> bool:
+    url = locate(location)
+    return not is_url(url) and kind_of(url) == "other"
+
+
 def names_in(url: str) -> list[str]:
     system, path = filesystem(url)
     with accessing(url):

@@ -5,51 +5,50 @@ import io
 import re
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from qmc_dask.errors import InputError
-from qmc_dask.ingestion import readers
-from qmc_dask.ingestion.files import WORKBOOKS, File
+from qmc_dask.ingestion.candidates import Candidate
+from qmc_dask.ingestion.formats import workbooks
 from qmc_dask.ingestion.formats.delimited import Table
-from qmc_dask.ingestion.options import Options
-from qmc_dask.store import outputs
+from qmc_dask.ingestion.layout.comments import without_comments
+from qmc_dask.store.suffixes import WORKBOOKS
 
-Changes: TypeAlias = Iterable[tuple[int, np.ndarray, np.ndarray]]  # A column, some of its entries, and their values.
+from .filler import Fills
+from .results import guarded
 
 
 class Original:
     """A wide table in a file. Its entries are the records that hold data, as opposed to titles and comments."""
 
-    def __init__(self, file: File, options: Options) -> None:
-        self.file, (self.text, self.options) = file, readers.as_text(file, options)
-        _, self.format, self.layout, skip = Table.of(self.text, self.text.head(), self.options)
-        self.content, used = b"".join(data for _, data in self.text.spans(2**24)), self.layout.used
-        self.ends, grid = zip(*self.format.records(self.content), strict=True)
-        records = [
-            k
-            for k, (end, cells) in enumerate(zip(self.ends, grid, strict=True))
-            if end > skip and len(cells) == self.format.width and not cells[0].startswith("# ")
-        ]
-        telling = range(self.format.width) if self.layout.row is None else used  # Without ids, any cell shows a row.
-        self.entries = [k for k in records if any(grid[k][column] for column in telling)]
-        if self.layout.row is None and (empty := records.index(self.entries[-1]) + 1 - len(self.entries)):
+    def __init__(self, candidate: Candidate) -> None:
+        self.file = candidate.file
+        if workbooks.recognises(candidate):
+            candidate = workbooks.as_text(candidate)
+        self.text, self.options, table = candidate.text, candidate.options, Table.of(candidate)
+        self.dialect, self.layout = table.dialect, table.layout
+        self.content = b"".join(data for _, data in self.text.spans(2**24))
+        self.ends, self.grid = zip(*self.dialect.records(without_comments(self.content)), strict=True)
+        # These are the records that the parser numbers.
+        records = [k for k, end in enumerate(self.ends) if end > table.skip and len(self.grid[k]) == self.dialect.width]
+        telling = (
+            range(self.dialect.width) if self.layout.row is None else self.layout.used
+        )  # Without ids, any cell shows a row.
+        self.lines = np.flatnonzero([any(self.grid[k][column] for column in telling) for k in records])
+        self.entries = [records[line] for line in self.lines]
+        if self.layout.row is None and (empty := self.lines[-1] + 1 - len(self.lines)):
             warnings.warn(
-                f"{file.name} has {empty:,} lines of empty cells, which are left empty. If they are rows with no "
+                f"{self.file.name} has {empty:,} lines of empty cells, which are left empty. If they are rows with no "
                 "answers, add a column of ids.",
                 stacklevel=1,
             )
-        self.cells = np.array([grid[k] for k in self.entries], object)
 
-    def field(self, column: int) -> Any:
-        return pa.array(self.cells[:, column], pa.string())
-
-    def as_text(self, changes: Changes, name: str) -> bytes:
+    def as_text(self, changes: Iterable[Fills], name: str) -> bytes:
         """Text stays in its own format. A workbook's sheet becomes CSV, or TSV if the output's `name` says so."""
-        separator, mark = self.format.separator, self._decimal_mark()
-        new = np.full(self.cells.shape, "", object)
+        separator, mark = self.dialect.separator, self._decimal_mark()
+        new = np.full((len(self.entries), self.dialect.width), "", object)
         for column, entries, values in changes:
             distinct, codes = np.unique(values, return_inverse=True)
             new[entries, column] = np.array([_spelled(x, mark, separator) for x in distinct.tolist()], object)[codes]
@@ -64,7 +63,7 @@ class Original:
         except UnicodeEncodeError as error:
             raise InputError(f"A level cannot be written in {self.file.name}'s encoding ({error}).") from None
 
-    def as_workbook(self, changes: Changes, name: str) -> bytes:
+    def as_workbook(self, changes: Iterable[Fills], name: str) -> bytes:
         import openpyxl
 
         if self.file.suffix != ".xlsx" or not name.lower().endswith(".xlsx"):
@@ -84,13 +83,14 @@ class Original:
         return result.getvalue()
 
     def _decimal_mark(self) -> str:
-        sample = set(self.cells[:500, self.layout.items].flat) if self.format.separator != "," else set()
-        return self.options.decimal or ("," if any(re.fullmatch(r"-?\d+,\d+", cell) for cell in sample) else ".")
+        sample = {self.grid[k][item] for k in self.entries[:500] for item in self.layout.items}
+        has_commas = self.dialect.separator != "," and any(re.fullmatch(r"-?\d+,\d+", cell) for cell in sample)
+        return self.options.decimal or ("," if has_commas else ".")
 
 
 def _spelled(value: str | int | float, mark: str, separator: str) -> str:
     if isinstance(value, str):
-        cell = str(outputs.guarded(pa.array([value]))[0].as_py())
+        cell = str(guarded(pa.array([value]))[0].as_py())
     else:
         cell = f"{value:.10g}".replace(".", mark) if value % 1 else str(int(value))
     return '"' + cell.replace('"', '""') + '"' if separator in cell or '"' in cell else cell
@@ -111,6 +111,5 @@ def _rewritten(record: str, separator: str, new: list[str]) -> str:
 def _sheet_as_csv(text: str, delimiter: str) -> bytes:
     """What was text in the workbook must stay text in a CSV file."""
     rows, result = csv.reader(io.StringIO(text, newline=""), delimiter="\t"), io.StringIO()
-    guarded = (outputs.guarded(pa.array(row, pa.string())).to_pylist() for row in rows)
-    csv.writer(result, delimiter=delimiter).writerows(guarded)
+    csv.writer(result, delimiter=delimiter).writerows(guarded(pa.array(row, pa.string())).to_pylist() for row in rows)
     return result.getvalue().encode()

@@ -7,23 +7,24 @@ import numpy as np
 import pyarrow.compute as pc
 
 from qmc_dask.data import ids
+from qmc_dask.data.cells import to_arrow, to_numpy
+from qmc_dask.data.levels import MOST_LEVELS_BY_DEFAULT
 from qmc_dask.errors import InputError
-from qmc_dask.ingestion.layout.roles import Layout
-from qmc_dask.ingestion.values import Source
-from qmc_dask.likelihoods.ordinal import MOST_LEVELS_BY_DEFAULT
+from qmc_dask.ingestion.layout.table import Layout
+from qmc_dask.ingestion.pieces import Source
 
-from .strays import Spectrum
+from .strays import Histogram
 
 
-def check_long(layout: Layout, row_ids: ids.Ids, column_ids: ids.Ids, spectrum: Spectrum) -> None:
+def check_long(layout: Layout, row_ids: ids.Ids, column_ids: ids.Ids, histogram: Histogram) -> None:
     """In a wide table read by position, the second column holds answers, just as the third does."""
 
     def like_values(side: ids.Ids) -> bool:
-        if not isinstance(side, np.ndarray) or not spectrum.complete or len(side) > MOST_LEVELS_BY_DEFAULT:
+        if not isinstance(side, np.ndarray) or not histogram.complete or len(side) > MOST_LEVELS_BY_DEFAULT:
             return False
-        return bool(spectrum.values[0] - 1 <= side[0] and side[-1] <= spectrum.values[-1] + 1)
+        return bool(histogram.values[0] - 1 <= side[0] and side[-1] <= histogram.values[-1] + 1)
 
-    size = spectrum.size
+    size = histogram.size
     if size < (2 if layout.has_header else 8) or not like_values(column_ids):
         return
     one_line_each = len(row_ids) == size and size > 2
@@ -43,8 +44,8 @@ def warn_of_lookalikes(side: str, table: ids.Ids) -> None:
     text = table if pc.all(pc.string_is_ascii(table)).as_py() else pc.utf8_normalize(table, "NFKD")
     keys = pc.utf8_rtrim(pc.utf8_lower(text), ". ").dictionary_encode()
     if 0 < (surplus := len(table) - len(keys.dictionary)) <= max(2, len(table) / 4):
-        codes = ids.to_numpy(keys.indices)
-        example = table.take(ids.to_arrow(np.flatnonzero(codes == np.bincount(codes).argmax())[:2])).to_pylist()
+        codes = to_numpy(keys.indices)
+        example = table.take(to_arrow(np.flatnonzero(codes == np.bincount(codes).argmax())[:2])).to_pylist()
         warnings.warn(
             f"{surplus:,} of the {side} ids differ from another only in letter case, width or a final stop, such as "
             f"{example[0]!r} and {example[1]!r}. They are kept apart; if they are one, spell them alike.",
@@ -70,11 +71,7 @@ def check_duplicates(sources: Sequence[Source], entries: int, duplicates: int) -
         if (layout := source.layout) is None or layout.row is None:
             continue
         if layout.items and "row" in layout.guessed:
-            raise InputError(
-                f"A column without a name was taken for the ids, but it repeats ({source.description}). If it only "
-                f"numbers the lines, give --drop {layout.row + 1}; if it does hold ids, --row {layout.row + 1}; and if "
-                "the first line is data, --no-header."
-            )
+            raise layout.repeated_ids(source.description)
         if {"row", "column"} & set(layout.guessed) and entries >= 10 and 2 * duplicates > entries:
             raise InputError(
                 f"With the columns taken by position, {duplicates:,} of {entries:,} entries are duplicates "

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from qmc_dask.data import ids
+from qmc_dask.data.triples import Triples
 from qmc_dask.errors import InputError
-from qmc_dask.ingestion.layout.headers import ends_in_id
+from qmc_dask.ingestion.layout.names import ends_in_id
 from qmc_dask.ingestion.options import Options
-from qmc_dask.ingestion.values import Triples
 
-from .strays import Spectrum, check_strays
+from .strays import Histogram, check_strays
 
 SAMPLE = 10_000  # Entries that are kept with their columns, to see which values the usual columns hold.
 
@@ -28,7 +28,7 @@ class Ranges(NamedTuple):
 
     @classmethod
     def of(cls, triples: Triples) -> "Ranges":
-        values, names = triples.values.distinct[triples.values.codes], ids.to_array(triples.columns.distinct)
+        values, names = triples.values.decoded(), ids.to_array(triples.columns.distinct)
         names = (np.array(triples.fields)[names] + 1 if triples.fields else names).astype(str)
         picks = np.linspace(0, triples.size, min(triples.size, SAMPLE), endpoint=False).astype(int)
         sample = names[triples.columns.codes[picks]], values[picks]
@@ -39,23 +39,23 @@ class Ranges(NamedTuple):
         names, low, high, counts, *sample = (np.concatenate(field) for field in zip(*parts, strict=True))
         return cls(*_by_name(names, np.arange(len(names)), low, high, counts), *(x[:SAMPLE] for x in sample))
 
-    def spectrum_of(self, columns: np.ndarray) -> Spectrum:
+    def histogram_of(self, columns: np.ndarray) -> Histogram:
         sampled = self.sampled_values[np.isin(self.sampled_names, self.names[columns])]
         ends = np.setdiff1d([self.low[columns], self.high[columns]], sampled)
-        return Spectrum.among(np.concatenate([sampled, ends]))
+        return Histogram.among(np.concatenate([sampled, ends]))
 
 
-def check_scales(ranges: Ranges, spectrum: Spectrum, has_header: bool, options: Options) -> None:
+def check_scales(ranges: Ranges, histogram: Histogram, has_header: bool, options: Options) -> None:
     """A wide table's columns must share one scale. Codes for no answer come first, as they would hide its ends."""
     telling = np.flatnonzero(ranges.counts >= np.clip(np.median(ranges.counts), 1, 20))
     low, high = (np.quantile(ends[telling], 0.5, method="lower") for ends in (ranges.low, ranges.high))
     distances = abs(ranges.low[telling] - low) + abs(ranges.high[telling] - high)
     usual = telling[distances <= np.median(distances)]
-    check_strays(ranges.spectrum_of(usual), options)
+    check_strays(ranges.histogram_of(usual), options)
 
-    odd = np.flatnonzero(_on_another_scale(ranges, low, high, is_whole=not (spectrum.values % 1).any()))
+    odd = np.flatnonzero(_on_another_scale(ranges, low, high, is_whole=not (histogram.values % 1).any()))
     for column in odd[(ranges.low[odd] <= high) & (ranges.high[odd] >= low)][:10]:
-        check_strays(ranges.spectrum_of(np.append(usual, column)), options)
+        check_strays(ranges.histogram_of(np.append(usual, column)), options)
     named = [k for k, name in enumerate(ranges.names) if ends_in_id(name) and ranges.counts[k]]
     if options.items is None and 2 * len(named) < len(ranges.names):
         odd = np.union1d(odd, named).astype(int)

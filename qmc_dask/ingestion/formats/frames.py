@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from qmc_dask.data.ids import BadCell
+from qmc_dask.data.cells import BadCell
+from qmc_dask.data.triples import Triples
 from qmc_dask.errors import InputError
-from qmc_dask.ingestion.layout.roles import Layout, choose
+from qmc_dask.ingestion.layout.roles import choose
+from qmc_dask.ingestion.layout.table import Layout
 from qmc_dask.ingestion.options import TABLE, Options
-from qmc_dask.ingestion.values import PIECE, Piece, Source, Triples, share
+from qmc_dask.ingestion.pieces import PIECE, Piece, Source, piece_size
 
 Implied: TypeAlias = dict[str, str | range]  # Columns that a table does not spell out: a constant, or a count.
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
@@ -21,7 +23,7 @@ def frame(table: Any, options: Options, tasks: int) -> Source:
     """A pandas frame or an Arrow table."""
     table, layout = recognise(table, options)
     across = max(1, len(layout.items))
-    step = max(1, share(len(table) * across, tasks) // across)
+    step = max(1, piece_size(len(table) * across, tasks) // across)
     cut = table.slice if isinstance(table, pa.Table) else lambda start, n: table.iloc[start : start + n]
     pieces = [Piece(parse, (cut(k, step), layout, options, "The table", k), PIECE) for k in range(0, len(table), step)]
     return Source(f"table, {layout.describe()}", pieces, layout=layout, takes=TABLE)

@@ -10,25 +10,29 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from qmc_dask.data.ids import BadCell
+from qmc_dask.data.cells import BadCell
+from qmc_dask.data.triples import Triples
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion import text
-from qmc_dask.ingestion.layout.headers import role_of
-from qmc_dask.ingestion.layout.roles import Layout, choose
+from qmc_dask.ingestion.candidates import Candidate
+from qmc_dask.ingestion.layout.names import role_of
+from qmc_dask.ingestion.layout.roles import choose
+from qmc_dask.ingestion.layout.table import Layout
 from qmc_dask.ingestion.options import TABLE, Options
+from qmc_dask.ingestion.pieces import PIECE, Piece, Source, piece_size
 from qmc_dask.ingestion.text import Span, Text
-from qmc_dask.ingestion.values import PIECE, Piece, Source, Triples, share
 
 SAMPLE = 1000  # Records in which the keys of a long table are sought.
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
-def is_json(head: bytes) -> bool:
+def recognises(candidate: Candidate) -> bool:
     """Whether one of the first lines opens an object. Any above it are then faults, which get their own message."""
-    return bool(re.match(rb"""([^"\n]*\n){0,3}\s*(\[\s*)?\{\s*["']|\[.*\]\r?\n\[.*\]\r?\n""", head))
+    return bool(re.match(rb"""([^"\n]*\n){0,3}\s*(\[\s*)?\{\s*["']|\[.*\]\r?\n\[.*\]\r?\n""", candidate.head))
 
 
-def source(content: Text, head: bytes, options: Options, tasks: int) -> Source:
+def source(candidate: Candidate) -> Source:
+    content, head, options = candidate.text, candidate.head, candidate.options
     is_by_column = len(head.strip().splitlines()) == 1 and re.match(rb'\s*\{"[^"]*": ?[{[]', head)
     if is_by_column or re.match(rb"\s*(\[\s*\{|\{\s*\n)", head):
         raise InputError("It is one JSON document, and not JSON Lines. Save it with one object to a line.")
@@ -41,7 +45,7 @@ def source(content: Text, head: bytes, options: Options, tasks: int) -> Source:
     grid = [["" if record.get(name) is None else str(record[name]) for name in names] for record in lines]
     layout = choose(list(names), grid, len(names), options)
     schema = pa.schema((layout.names[k], _usual_type(sample, layout, k)) for k in layout.used)
-    step = share(content.file.unpacked_size, tasks, text.PIECE_BYTES, 2**20)
+    step = piece_size(content.file.unpacked_size, candidate.tasks, text.PIECE_BYTES, 2**20)
     pieces = (
         Piece(_parse, (span, schema, layout, options), span.length * PIECE // step)
         for span, _ in content.spans(step, quoted=False)

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qmc_dask.data.triples import Triples
+from qmc_dask.ingestion.candidates import Candidate
 from qmc_dask.ingestion.files import File
-from qmc_dask.ingestion.layout.roles import Layout
+from qmc_dask.ingestion.layout.table import Layout
 from qmc_dask.ingestion.options import TABLE, Options
-from qmc_dask.ingestion.values import PIECE, Piece, Source, Triples
+from qmc_dask.ingestion.pieces import PIECE, Piece, Source
+from qmc_dask.store.suffixes import PARQUET
 
 from . import frames
 
@@ -25,7 +28,12 @@ class Reading(NamedTuple):
     options: Options
 
 
-def source(file: File, options: Options) -> Source:
+def recognises(candidate: Candidate) -> bool:
+    return candidate.file.suffix in PARQUET
+
+
+def source(candidate: Candidate) -> Source:
+    file, options = candidate.file, candidate.options
     with _reader(file) as reader:
         head, metadata = next(reader.iter_batches(100), None), reader.metadata
     if head is None:

@@ -2,14 +2,35 @@
 
 import csv
 import io
+from dataclasses import replace
 from typing import Any
 
 from qmc_dask.errors import InputError
+from qmc_dask.ingestion.candidates import Candidate
 from qmc_dask.ingestion.files import File
-from qmc_dask.ingestion.options import Options
+from qmc_dask.ingestion.options import TABLE, Options
+from qmc_dask.ingestion.pieces import Source
+from qmc_dask.store.suffixes import WORKBOOKS
+
+from . import delimited
 
 
-def sheet_as_text(file: File, options: Options) -> File:
+def recognises(candidate: Candidate) -> bool:
+    return candidate.file.suffix in WORKBOOKS
+
+
+def source(candidate: Candidate) -> Source:
+    found = delimited.source(as_text(candidate))
+    return found._replace(takes=TABLE | {"header", "sheet"})
+
+
+def as_text(candidate: Candidate) -> Candidate:
+    """The workbook's table as a file of delimited text."""
+    options = replace(candidate.options, separator="\t", encoding="utf-8")
+    return Candidate(_sheet_as_file(candidate.file, options), options, candidate.tasks)
+
+
+def _sheet_as_file(file: File, options: Options) -> File:
     """One sheet as a file separated by tabs, in which a record is a row of the sheet."""
     from python_calamine import CalamineError, CalamineWorkbook
 

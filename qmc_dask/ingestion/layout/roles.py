@@ -1,110 +1,23 @@
-"""Which columns of a table hold its ids and values."""
+"""The choice of a table's layout: by the options, else by the names of its columns, else by their order."""
 
 import re
-import shlex
 from collections import Counter
-from collections.abc import Callable
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from qmc_dask.data import ids
-from qmc_dask.data.ids import Coded
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion.options import Options, folded, number
-from qmc_dask.ingestion.values import Triples, code_values, concatenate, long_triples
-from qmc_dask.kernels import assembly
 
-from .headers import Grid, ends_in_id, is_name, names_ids, plain_role, role_of
+from .heads import Grid
+from .names import ends_in_id, is_name, names_ids, plain_role, role_of
+from .table import Layout
 
-_SUMMARY = "(?i)^((grand )?totals?|sum|mean|average|all):?$"
-_SUMMARY_FAULT = "{} looks like a summary of the other lines; delete it, or give --as-is"
 # A Unix time, or a date such as 20240131.
 _TIME = re.compile(r"(1[0-9]|[5-9])[0-9]{8}([0-9]{3}){0,3}(\.[0-9]+)?|(19|20)[0-9]{2}[01][0-9][0-3][0-9]")
 _WIDE_HINT = "If it has one line per row and one column per item, give --wide."
 _POSITIONS_HINT = "Give the positions, counting from 1, with --row, --column and --value."
-
-
-class Layout(NamedTuple):
-    """Positions of the columns that are read. A table is wide if it has `items`."""
-
-    names: list[str]
-    has_header: bool
-    row: int | None
-    column: int | None = None
-    value: int | None = None
-    weight: int | None = None
-    items: tuple[int, ...] = ()
-    guessed: tuple[str, ...] = ()  # The roles that went to a column for its position alone.
-
-    @property
-    def used(self) -> list[int]:
-        return sorted({k for k in (self.row, self.column, self.value, self.weight, *self.items) if k is not None})
-
-    @property
-    def item_ids(self) -> ids.Ids:
-        if not self.has_header:
-            return np.arange(len(self.items))
-        return ids.canonical(pa.array([self.names[k] for k in self.items], pa.string()))
-
-    def describe(self) -> str:
-        def show(k: int) -> str:
-            return repr(self.names[k]) if self.has_header else f"field {k + 1}"
-
-        header = "" if self.has_header else "no header, "
-        if self.items:
-            row = "rows numbered from 0" if self.row is None else f"row = {show(self.row)}"
-            return f"wide, {header}{row}, {len(self.items)} items from {show(self.items[0])} to {show(self.items[-1])}"
-        roles = [(role, getattr(self, role)) for role in ("row", "column", "value", "weight")]
-        return header + ", ".join(f"{role} = {show(k)}" for role, k in roles if k is not None)
-
-    def as_flags(self) -> str:
-        """The options that name a long table's columns just as they were taken."""
-        roles = [(role, getattr(self, role)) for role in ("row", "column", "value")]
-        return " ".join(f"--{role} {shlex.quote(self.names[k] or str(k + 1))}" for role, k in roles if k is not None)
-
-    def triples(self, field: Callable[[int], Any], options: Options) -> Triples:
-        """Read a table whose k-th column is ``field(k)``."""
-        if not self.items:
-            rows, columns, values, weights = (None if k is None else ids.as_column(field(k)) for k in self[2:6])
-            if not (options.as_is or options.pairs) and isinstance(rows, pa.Array) and len(rows) > 1:
-                before, last = (str(cell).strip() for cell in rows[-2:].to_pylist())
-                if before != last and re.match(_SUMMARY, last):
-                    raise ids.BadCell(len(rows) - 1, _SUMMARY_FAULT.format(repr(last)))
-            return long_triples(rows, columns, values, weights, options)
-        values = self._values([ids.as_column(field(k)) for k in self.items], options)
-        height = len(values.codes) // len(self.items)
-        rows = Coded(np.arange(height, dtype=np.uint32), np.arange(height))
-        rows = rows if self.row is None else ids.code_ids(field(self.row))
-        if not options.as_is and isinstance(rows.distinct, pa.Array):
-            rows.refuse(ids.matches(rows.distinct, _SUMMARY), _SUMMARY_FAULT)
-        present = np.flatnonzero(assembly.take(~np.isnan(values.distinct), values.codes)).astype(np.uint32)
-        items, lines = np.divmod(present, np.uint32(height))
-        return Triples(
-            Coded(assembly.take(rows.codes, lines), rows.distinct),
-            Coded(items, self.item_ids),
-            Coded(assembly.take(values.codes, present), values.distinct).trimmed(),
-            missing=len(values.codes) - len(present),
-            unnamed=height if self.row is None else 0,
-            fields=() if self.has_header else self.items,
-        )
-
-    def _values(self, columns: list[Any], options: Options) -> Coded:
-        """The items' columns, end to end. Neighbours of one type are read together, as there may be thousands."""
-        parts, done, height = [], 0, len(columns[0])
-        for kind, group in groupby(columns, lambda x: x.type if isinstance(x, pa.Array) else x.dtype.str):
-            run = list(group)
-            try:
-                parts.append(code_values((np.concatenate if isinstance(kind, str) else pa.chunked_array)(run), options))
-            except ids.BadCell as fault:
-                name = self.names[self.items[done + fault.position // height]]
-                advice = f"If that column is not an item, give {options.advise('drop', [name])}"
-                reason = f"in column {name!r}, {fault.reason}" + ("" if options.refused else f". {advice}")
-                raise ids.BadCell(fault.position % height, reason) from None
-            done += len(run)
-        return concatenate(parts)
 
 
 def choose(header: list[str] | None, sample: Grid, width: int, options: Options, index: int | None = None) -> Layout:
@@ -120,15 +33,16 @@ def choose(header: list[str] | None, sample: Grid, width: int, options: Options,
 
 def _long(layout: Layout, sample: Grid, filled: list[int], options: Options) -> Layout:
     """Each role goes to the column that the options name, else that its name suggests, else that is next."""
-    names, roles = layout.names, ["row", "column", "value"][: 3 - options.pairs]
+    names, roles = layout.names, ["row", "column"] if options.pairs else ["row", "column", "value"]
     found = _by_name(names, sample, filled, roles, options)
     open_roles = [role for role in roles if role not in found]
     unnamed_count = len(filled) == len(roles)  # Otherwise a column without a name only numbers the lines.
     unwanted = ("time", "value") if options.pairs else ("time",)
     spare = [k for k in filled if k not in found.values() and role_of(names[k]) not in unwanted]
     spare = [k for k in spare if names[k] or unnamed_count]
-    # One more column than needed is the usual timestamp, or a pair's value, unless a header says otherwise.
-    extra = (not layout.has_header) + (options.pairs and not any(names[k].casefold() == "id" for k in spare[:1]))
+    extra = 0 if layout.has_header else 1  # Without a header, one more column is the usual timestamp.
+    if options.pairs and not any(names[k].casefold() == "id" for k in spare[:1]):
+        extra += 1  # Pairs may come with their values, unless the first column may only number them.
     if open_roles and not 0 <= len(spare) - len(open_roles) <= extra:
         problem = "Too few columns" if len(spare) < len(open_roles) else "Cannot tell which columns to use"
         wanted = " ".join(f"--{role} NAME" for role in open_roles)
@@ -163,7 +77,7 @@ def _cells(sample: Grid, column: int) -> list[str]:
 
 
 def _by_name(names: list[str], sample: Grid, filled: list[int], roles: list[str], options: Options) -> dict[str, int]:
-    given = {role: getattr(options, role) for role in roles + ["weight"] * (not options.pairs)}
+    given = {role: getattr(options, role) for role in (roles if options.pairs else [*roles, "weight"])}
     found = {role: _find(wanted, names) for role, wanted in given.items() if wanted is not None}
     if len(set(found.values())) < len(found):
         raise InputError("--row, --column, --value and --weight must name different columns.")

@@ -1,56 +1,96 @@
-"""Features of who rated what, on which the Bayesian solvers regress each side's prior mean.
+"""Pattern features: what can be told of a row from which columns it has observed, whatever the values; and likewise.
 
-They are a constant, the log of the count, and the leading singular vectors of the degree-normalised
-mask of observed entries. Each side's are made orthogonal, with mean square 1 over its non-empty rows.
+They are a constant, the log of the count, and the leading singular vectors of the mask of observed entries, with each
+entry divided by the roots of its row's and its column's counts. Each side's are made orthogonal, with mean square 1
+over its non-empty rows. The Bayesian solvers regress each side's prior mean on them.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.factors import NOTHING, Habit
+from qmc_dask.factors import MeanFormula
 from qmc_dask.kernels import products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.random import derive, normals
 from qmc_dask.kernels.vectors import Array, pad
 from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.solvers import spectral
 from qmc_dask.solvers.problem import Problem
 
-POWER_PASSES = 3
+PASSES = 3  # With two, the error on large rating sets is a little higher.
+FEWEST, MOST = 32, 256  # Singular vectors. Many help small data most, and there they cost little.
+BUDGET = 8_000_000  # Entries that may be visited for each sixteen of them, a row or column counting as ten.
+ABOVE_RANDOM = 1.1  # Below this multiple of a random pattern's top eigenvalue, the vectors would only add noise.
+COUNT_FEATURES = 2  # The constant and the log of the count, which come first.
 
 
-class Habits(NamedTuple):
-    """The small part of the features, from which tasks rebuild their rows' own. Empty until they are in use."""
+class Features(NamedTuple):
+    """The small part of the features, from which tasks rebuild their rows' own."""
 
-    basis: Array = NOTHING  # (columns, k): a row's raw features are the sum over its columns, divided by √n.
-    row_map: Array = NOTHING  # From 1, log n and the raw features to the final ones.
-    column_features: Array = NOTHING
-    column_map: Array = NOTHING
+    basis: Array  # (columns, k): a row's raw features are the sum over its columns, divided by √n. k may be 0.
+    row_map: Array  # From 1, log n and the raw features to the final ones.
+    column_features: Array
+    column_map: Array
 
     @property
     def size(self) -> int:
-        return max(1, len(self.row_map))
+        return len(self.row_map)
 
 
-def find(problem: Problem) -> Habits:
-    """Takes `POWER_PASSES` rounds. If the pattern looks like a random one, only the counts are used."""
-    # Many features help small data most, and there they cost little.
-    affordable = 8_000_000 // (problem.size + 10 * (problem.height + problem.width))
-    size, counts = min(16 * int(np.clip(affordable, 2, 16)), problem.width // 2 + 1), problem.column_counts
-    root = np.sqrt(np.maximum(counts, 1), dtype=np.float32)[:, None]
-    popularity = np.sqrt(counts / problem.size, dtype=np.float32)
-    vectors = normals(derive(problem.seed, 1), 0, problem.width, size) * (counts > 0)[:, None]
-    for _ in range(POWER_PASSES):
-        # The first singular vector only restates the counts. Without it, features have mean zero.
-        vectors = vectors - np.outer(popularity, popularity @ vectors)
-        basis = _orthonormal(vectors) / root
-        back, gram = problem.blocks.sum(_power_pass, basis)
-        vectors = back / root
-    if np.linalg.eigvalsh(gram[2:, 2:])[-1] <= 1.1 * _random_edge(problem):
-        basis, vectors, gram = basis[:, :0], vectors[:, :0], gram[:2, :2]
-    raw = _raw(counts, vectors)
-    column_map = _feature_map((raw.T @ raw).astype(float))
-    return Habits(basis, _feature_map(gram), raw @ column_map, column_map)
+def find(problem: Problem) -> Features:
+    """Takes `PASSES` rounds."""
+    counts = problem.column_counts
+    root_counts = np.sqrt(np.maximum(counts, 1), dtype=np.float32)[:, None]
+    first_vector = np.sqrt(counts / problem.size, dtype=np.float32)
+
+    def deflated(vectors: Array) -> Array:
+        """The first singular vector only restates the counts. Without it, features have mean zero."""
+        return vectors - np.outer(first_vector, first_vector @ vectors)
+
+    def multiply(basis: Array) -> tuple[Array, Array]:
+        image, row_gram = problem.blocks.sum(_multiply, basis / root_counts)
+        return deflated(image / root_counts), row_gram
+
+    start = normals(derive(problem.seed, 1), 0, problem.width, _vector_count(problem)) * (counts > 0)[:, None]
+    basis, image, row_gram = spectral.subspace_iteration(multiply, deflated(start), PASSES)
+    if np.linalg.eigvalsh(row_gram[COUNT_FEATURES:, COUNT_FEATURES:])[-1] <= ABOVE_RANDOM * _random_edge(problem):
+        basis, image, row_gram = basis[:, :0], image[:, :0], row_gram[:COUNT_FEATURES, :COUNT_FEATURES]
+    raw = _raw(counts, image)
+    column_map = _orthogonalising_map((raw.T @ raw).astype(float))
+    return Features(basis / root_counts, _orthogonalising_map(row_gram), raw @ column_map, column_map)
+
+
+def of_rows(problem: Problem, found: Features | None) -> Blocks[Array]:
+    """Until they are found, the only feature is the constant."""
+    return problem.derived(_row_constants) if found is None else problem.derived(_row_features, found)
+
+
+def of_columns(problem: Problem, found: Features | None) -> Array:
+    return _constant(problem.column_counts) if found is None else found.column_features
+
+
+def as_formulas(
+    problem: Problem, found: Features | None, row_weights: Array, column_weights: Array
+) -> tuple[MeanFormula, MeanFormula]:
+    """Each side's regression in terms of the other side's ids, as a model needs it for new rows and columns."""
+    row_effects = column_effects = None
+    if found is None:  # The count has no weight.
+        rows, columns = (np.pad(weights, ((0, 1), (0, 0))) for weights in (row_weights, column_weights))
+    else:
+        rows, columns = found.row_map @ row_weights, found.column_map @ column_weights
+        if found.size > COUNT_FEATURES:
+            row_effects = found.basis @ rows[COUNT_FEATURES:]
+            column_effects = problem.blocks.map(_effects_on_columns, found.basis @ columns[COUNT_FEATURES:]).joined()
+    return (
+        MeanFormula(rows[:COUNT_FEATURES], row_effects, _count_range(problem.row_counts)),
+        MeanFormula(columns[:COUNT_FEATURES], column_effects, _count_range(problem.column_counts)),
+    )
+
+
+def _vector_count(problem: Problem) -> int:
+    affordable = 16 * (BUDGET // (problem.size + 10 * (problem.height + problem.width)))
+    return min(int(np.clip(affordable, FEWEST, MOST)), problem.width // 2 + 1)
 
 
 def _random_edge(problem: Problem) -> float:
@@ -59,89 +99,54 @@ def _random_edge(problem: Problem) -> float:
     return (height**0.5 + width**0.5) ** 2 * (1 / problem.size - 1 / (height * width)) + 1e-6
 
 
-def row_features(problem: Problem, habits: Habits) -> Blocks[Array]:
-    return problem.derived(_row_features, habits) if len(habits.basis) else problem.derived(_constants)
+def _count_range(counts: Array) -> Array:
+    return np.array([counts[counts > 0].min(), counts.max()], float)
 
 
-def column_features(problem: Problem, habits: Habits) -> Array:
-    return habits.column_features if len(habits.basis) else _constant(problem.column_counts)
-
-
-def as_formulas(problem: Problem, habits: Habits, row_weights: Array, column_weights: Array) -> tuple[Habit, Habit]:
-    """Each side's regression in terms of the other side's ids, as a model needs it for new rows."""
-    ranges = [np.array([counts[counts > 0].min(), counts.max()], float) for counts in problem.data.tally.counts]
-    if not len(habits.basis):
-        row, column = (
-            Habit(np.vstack([w[0], 0 * w[0]]), NOTHING, r)
-            for w, r in zip((row_weights, column_weights), ranges, strict=True)
-        )
-        return row, column
-    rows, columns = habits.row_map @ row_weights, habits.column_map @ column_weights
-    if not habits.basis.size:
-        return Habit(rows, NOTHING, ranges[0]), Habit(columns, NOTHING, ranges[1])
-    row_hints = habits.basis @ rows[2:]
-    column_hints = problem.blocks.map(_column_hints, habits.basis @ columns[2:]).joined()
-    return Habit(rows[:2], row_hints, ranges[0]), Habit(columns[:2], column_hints, ranges[1])
-
-
-def _normalised(block: Block) -> Array:
-    return np.repeat(1 / np.sqrt(np.maximum(block.counts, 1), dtype=np.float32), block.counts)
-
-
-def _raw(counts: Array, sums: Array) -> Array:
-    return np.hstack([_constant(counts), np.log(np.maximum(counts, 1), dtype=np.float32)[:, None], sums])
+def _orthogonalising_map(gram: Array) -> Array:
+    """Gram–Schmidt in three groups: the constant, the log of the count, and the singular vectors."""
+    size = len(gram)
+    result = np.zeros((size, size))
+    for group in (slice(0, 1), slice(1, COUNT_FEATURES), slice(COUNT_FEATURES, size)):
+        fresh = np.eye(size)[:, group] - result @ (result.T @ gram[:, group])
+        left = fresh.T @ gram @ fresh
+        if left.trace() > 1e-4 * gram[group, group].trace():  # Otherwise the earlier groups span it, but for rounding.
+            result[:, group] = fresh @ spectral.orthonormaliser(left)
+    return (result * np.sqrt(gram[0, 0])).astype(np.float32)
 
 
 def _constant(counts: Array) -> Array:
     return (counts > 0).astype(np.float32)[:, None]
 
 
-def _power_pass(block: Block, basis: Array) -> tuple[Array, Array]:
-    entries, size = _normalised(block), basis.shape[1]
+def _raw(counts: Array, sums: Array) -> Array:
+    return np.hstack([_constant(counts), np.log(np.maximum(counts, 1), dtype=np.float32)[:, None], sums])
+
+
+def _mask_entries(block: Block) -> Array:
+    return np.repeat(1 / np.sqrt(np.maximum(block.counts, 1), dtype=np.float32), block.counts)
+
+
+def _multiply(block: Block, basis: Array) -> tuple[Array, Array]:
+    """Mᵀ M basis for the block's part M of the mask, and the Gram matrix of its rows' raw features."""
+    entries, size = _mask_entries(block), basis.shape[1]
     sums = products.multiply(block, entries, pad(basis, np.float32))
     raw = _raw(block.counts, sums[:, :size])
     return products.multiply_transposed(block, entries, sums, len(basis))[:, :size], (raw.T @ raw).astype(float)
 
 
-def _orthonormal(vectors: Array) -> Array:
-    """A basis of their span, by Cholesky's method. Directions lost in rounding stay short."""
-    gram = (vectors.T @ vectors).astype(float)
-    root = np.linalg.cholesky(gram + (1e-6 * gram.trace() + 1e-9) * np.eye(len(gram)))
-    return np.asarray(vectors @ np.linalg.inv(root).T.astype(np.float32))
+def _row_constants(problem: Problem) -> Blocks[Array]:
+    return problem.spread(_constant(problem.row_counts))
 
 
-def _orthonormaliser(gram: Array) -> Array:
-    """M with Mᵀ gram M = I, strongest direction first. Directions lost in rounding get zeros."""
-    values, vectors = np.linalg.eigh(gram.astype(float))
-    kept = values > 1e-5 * values.max(initial=0) + 1e-9
-    return (vectors * kept / np.sqrt(np.where(kept, values, 1)))[:, ::-1]
-
-
-def _feature_map(gram: Array) -> Array:
-    """Gram–Schmidt in three groups: the constant, the log of the count, and the singular vectors."""
-    size = len(gram)
-    result = np.zeros((size, size))
-    for group in (slice(0, 1), slice(1, 2), slice(2, size)):
-        fresh = np.eye(size)[:, group] - result @ (result.T @ gram[:, group])
-        left = fresh.T @ gram @ fresh
-        if left.size and left.trace() > 1e-4 * gram[group, group].trace():
-            result[:, group] = fresh @ _orthonormaliser(left)
-    return (result * np.sqrt(gram[0, 0])).astype(np.float32)
-
-
-def _row_features(problem: Problem, habits: Habits) -> Blocks[Array]:
-    return problem.blocks.map(_features_of, habits.basis, habits.row_map)
+def _row_features(problem: Problem, found: Features) -> Blocks[Array]:
+    return problem.blocks.map(_features_of, found.basis, found.row_map)
 
 
 def _features_of(block: Block, basis: Array, row_map: Array) -> Array:
-    sums = products.multiply(block, _normalised(block), pad(basis, np.float32))
+    sums = products.multiply(block, _mask_entries(block), pad(basis, np.float32))
     return _raw(block.counts, sums[:, : basis.shape[1]]) @ row_map
 
 
-def _constants(problem: Problem) -> Blocks[Array]:
-    return problem.spread(_constant(problem.data.tally.long_counts))
-
-
-def _column_hints(block: Block, weights: Array) -> Array:
-    entries = _normalised(block)
-    return products.multiply(block, entries * entries, pad(weights, np.float32))[:, : weights.shape[1]]
+def _effects_on_columns(block: Block, weights: Array) -> Array:
+    return products.multiply(block, _mask_entries(block) ** 2, pad(weights, np.float32))[:, : weights.shape[1]]

@@ -1,13 +1,10 @@
 """Gibbs sampling of the variational solver's model, started from that solver's answer.
 
-A sweep is two rounds: the rows given the columns, then the columns given the rows, from a second copy
-of the observations in column order. Factors travel, and Gram matrices never do.
-
-Draws drift in rotation and scale, so each is put into a common basis before it is averaged. The model
-holds the mean and variance of every factor, like a variational one.
+A sweep is two rounds: the rows given the columns, then the columns given the rows, from a second copy of the
+observations in column order. Factors travel, and Gram matrices never do. The model holds the mean and the variance of
+every factor over the draws, like a variational one.
 """
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,35 +13,32 @@ import numpy as np
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
-from qmc_dask.factors import NOTHING, Factors
+from qmc_dask.factors import Factors
 from qmc_dask.kernels import links, products
 from qmc_dask.kernels.block import Block
-from qmc_dask.kernels.gibbs import draw
+from qmc_dask.kernels.gibbs import Draw, draw
 from qmc_dask.kernels.links import Link, ThresholdTerms
-from qmc_dask.kernels.variational import Posterior, RowPrior
+from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Posterior, RowPrior
 from qmc_dask.kernels.vectors import Array, pad
-from qmc_dask.likelihoods.ordinal import Gaussian
-from qmc_dask.parallel.blocks import join_rows
-from qmc_dask.solvers.problem import Problem, Report, Solver
+from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.parallel.records import join_rows
+from qmc_dask.solvers.base import Footprint, Report, Solver
+from qmc_dask.solvers.fields import Record, Under
+from qmc_dask.solvers.problem import Problem
+from qmc_dask.solvers.schema import LINK
 
-from . import features as habits
-from .features import Habits
-from .priors import COLUMNS, ROWS, Moments, Prior, as_side, canonical, turn
-from .variational import SHARPEST, Variational
+from . import averaging, features, schedule, sides
+from .averaging import Chain
+from .features import Features
+from .priors import Prior, RowPriors
+from .schema import FEATURES, POSTERIOR, PRIOR
+from .variational import Variational
 
-WARM_UP = 14  # Variational iterations.
+WARM_UP = 14  # Variational iterations, by which every part of the model has come in.
+BURN_IN_SHARE = 0.2  # Of a draw in the short running average that, during the burn-in, only fixes the basis.
 # The largest scale of the hyperpriors. Weak dimensions act like noise. If the noise is learned that does no harm,
 # and keeping them pays. If it is given, they would inflate the scores, so they are allowed to vanish.
 BROAD, SPARSE = 2.0, 0.02
-
-
-class Chain(NamedTuple):
-    """One side: its current draw and prior, and their averages in the common basis."""
-
-    draw: Posterior
-    prior: Prior
-    average: Posterior
-    average_prior: Prior
 
 
 class State(NamedTuple):
@@ -52,7 +46,24 @@ class State(NamedTuple):
     columns: Chain
     link: Link
     average_link: Link
-    habits: Habits
+    features: Features | None
+
+
+_CHAIN = Record(
+    Chain,
+    draw=Under("draw", Record(Draw, factors="means", scales="scales", unused=["variances"])),
+    prior=Under("prior", PRIOR),
+    average=Under("average", POSTERIOR),
+    average_prior=Under("average_prior", PRIOR),
+)
+SCHEMA = Record(
+    State,
+    rows=Under("rows", _CHAIN),
+    columns=Under("columns", _CHAIN),
+    link=Under("link", LINK),
+    average_link=Under("average_link", LINK),
+    features=Under("habits", FEATURES),
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +83,7 @@ class Gibbs(Solver):
     implicit: bool = True
 
     name = "gibbs"
-    state_type = State
+    schema = SCHEMA
     tol = 0.0
     patience = 50
     copies = 2
@@ -81,143 +92,120 @@ class Gibbs(Solver):
         if self.draws is not None and self.draws < 2:
             raise InputError(f"draws must be at least 2, not {self.draws}.")
 
-    def schedule(self, data: Observations) -> tuple[int, int]:
-        """The sweeps that are discarded, and those that are averaged."""
+    def sweeps(self, data: Observations) -> tuple[int, int]:
+        """Those that are discarded, and those that are averaged."""
         draws = self.draws or (400 if data.n_observations < 50_000 else 200)
         return draws // 4, draws
 
     def max_iter(self, data: Observations) -> int:
-        return sum(self.schedule(data))
+        return sum(self.sweeps(data))
 
     def choose_rank(self, data: Observations) -> int:
-        return Variational().choose_rank(data)
+        return self._variational.choose_rank(data)
 
-    def footprint(self, data: Observations, rank: int) -> tuple[float, float, float]:
-        per_row, per_column, per_entry = Variational().footprint(data, rank)
-        return 2 * per_row, per_column, per_entry
+    def footprint(self, data: Observations, rank: int) -> Footprint:
+        footprint = self._variational.footprint(data, rank)
+        return footprint._replace(per_row=2 * footprint.per_row)
 
     def check(self, problem: Problem) -> None:
-        Variational().check(problem)
+        self._variational.check(problem)
 
     def start(self, problem: Problem) -> State:
-        warm = Variational(self.scales, self.implicit)
-        state = warm.start(problem)
-        for iteration in itertools.count(1):
-            if iteration > WARM_UP and state.link.sharpness >= state.target:
-                break
+        warm, iteration = self._variational.start(problem), 0
+        while iteration < WARM_UP or warm.is_annealing:
             problem.pulse("warming up")
-            state, _ = warm.step(problem, state, iteration)
-        rows = _chain(state.rows.joined(), state.row_prior, problem.height)
-        columns = _chain(state.columns, state.column_prior, problem.height)
-        return State(rows, columns, state.link, state.link, state.habits)
+            iteration += 1
+            warm, _ = self._variational.step(problem, warm, iteration)
+        rows = _first_chain(warm.rows.joined(), warm.row_prior, problem.height)
+        columns = _first_chain(warm.columns, warm.column_prior, problem.height)
+        return State(rows, columns, warm.link, warm.link, warm.features)
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
-        rng, link = np.random.default_rng([problem.seed, iteration]), state.link
-        features = problem.derived(_row_features, state.habits), habits.column_features(problem, state.habits)
-        rows, row_moments, _ = _sweep(problem, 0, state.rows, state.columns, features[0], link, rng)
-        columns, column_moments, terms = _sweep(problem, 1, state.columns, rows, features[1], link, rng)
-        loss = terms.loss / problem.size
-        if not isinstance(problem.likelihood, Gaussian):
-            link = problem.likelihood.refit(link, terms, rng)
-        else:
-            loss += math.log(math.sqrt(2 * math.pi) / link.sharpness)
-            if problem.likelihood.sigma is None:
-                change = rng.gamma(problem.size / 2) / max(terms.loss, 1e-30)
-                link = link._replace(sharpness=min(link.sharpness * math.sqrt(change), SHARPEST))
-        # During the burn-in a short running average serves as the reference for the basis.
-        burn_in, draws = self.schedule(problem.data)
-        share = 1 / (iteration - burn_in) if iteration > burn_in else 0.2
-        state = _average(
-            problem, state._replace(rows=rows, columns=columns, link=link), row_moments, column_moments, share
+        likelihood, link, rng = problem.likelihood, state.link, np.random.default_rng([problem.seed, iteration])
+        largest_scale = (SPARSE if likelihood.fixes_noise else BROAD) / link.inverse_noise
+
+        priors = state.rows.prior.at(problem.derived(_joined_features, state.features), problem.row_counts)
+        drawn, _ = _draw_side(problem.blocks, link, state.rows.draw, priors, state.columns.draw, rng, measure=False)
+        row_moments = priors.moments(drawn.factors, drawn.scales)
+        rows = state.rows._replace(draw=drawn, prior=priors.prior.draw(row_moments, largest_scale, rng))
+
+        priors = state.columns.prior.at(features.of_columns(problem, state.features), problem.column_counts)
+        drawn, terms = _draw_side(problem.column_blocks, link, state.columns.draw, priors, rows.draw, rng, measure=True)
+        column_moments = priors.moments(drawn.factors, drawn.scales)
+        columns = state.columns._replace(draw=drawn, prior=priors.prior.draw(column_moments, largest_scale, rng))
+
+        loss = terms.loss / problem.size + float(likelihood.log_normaliser(link.inverse_noise))
+        link = likelihood.drawn(link, terms, problem.size, rng)
+        link = link._replace(inverse_noise=min(link.inverse_noise, schedule.MOST_INVERSE_NOISE))
+
+        burn_in, draws = self.sweeps(problem.data)
+        share = 1 / (iteration - burn_in) if iteration > burn_in else BURN_IN_SHARE
+        change = averaging.common_basis(problem, rows, columns, row_moments.weighted, column_moments.weighted)
+        centred_link, change = averaging.centred(likelihood, link, change, column_moments.weighted)
+        state = state._replace(
+            rows=rows.including_draw(change.rows, share),
+            columns=columns.including_draw(change.columns, share),
+            link=link,
+            average_link=averaging.blended_link(state.average_link, centred_link, share),
         )
         done = f"{draws} draws were averaged" if iteration >= burn_in + draws else ""
-        return state, Report({"loss": loss}, done, iteration > burn_in + min(draws // 2, 30))
+        return state, Report({"loss": loss}, done, usable=iteration > burn_in + min(draws // 2, 30))
 
     def factors(self, problem: Problem, state: State) -> Factors:
-        chains = state.rows, state.columns
-        formulas = habits.as_formulas(problem, state.habits, *(chain.average_prior.weights for chain in chains))
-        parts = zip(chains, problem.data.tally.counts, formulas, strict=True)
-        rows, columns = (
-            as_side([chain.average], counts, chain.average_prior, formula) for chain, counts, formula in parts
+        row_prior, column_prior = state.rows.average_prior, state.columns.average_prior
+        row_formula, column_formula = features.as_formulas(
+            problem, state.features, row_prior.weights, column_prior.weights
         )
+        rows = sides.as_side([state.rows.average], problem.row_counts, row_prior, row_formula)
+        columns = sides.as_side([state.columns.average], problem.column_counts, column_prior, column_formula)
         return Factors(rows, columns, state.average_link)
 
+    @property
+    def _variational(self) -> Variational:
+        return Variational(self.scales, self.implicit)
 
-def _chain(posterior: Posterior, prior: Prior, height: int) -> Chain:
+
+def _first_chain(posterior: Posterior, prior: Prior, height: int) -> Chain:
     """Variational Bayes switches weak dimensions off, and the sampler would be slow to revive them.
 
     The fewer the rows, the faster a variance that is too large is forgotten, so the larger it can start.
     """
     shortfall = np.maximum(np.clip(100 / height, 0.03, 0.5) - prior.covariance.diagonal(), 0)
-    shortfall[-2:] = 0
+    shortfall[[ROW_BIAS, COLUMN_BIAS]] = 0
     revived = prior._replace(covariance=prior.covariance + np.diag(shortfall))
-    return Chain(posterior._replace(variances=NOTHING), revived, posterior, prior)
+    return Chain(Draw(posterior.means, posterior.scales), revived, posterior, prior)
 
 
-def _row_features(problem: Problem, found: Habits) -> Array:
-    return habits.row_features(problem, found).joined()
+def _joined_features(problem: Problem, found: Features | None) -> Array:
+    return features.of_rows(problem, found).joined()
 
 
-def _sweep(
-    problem: Problem, axis: int, own: Chain, other: Chain, features: Array, link: Link, rng: np.random.Generator
-) -> tuple[Chain, Array, ThresholdTerms]:
-    """Draw one side and then its prior. The columns' pass also measures the loss."""
-    prior, blocks = own.prior, problem.column_blocks if axis else problem.blocks
-    expected = turn(features, prior.weights)
-    row_prior = RowPrior(expected, prior.precision, prior.shape, 1 / prior.covariance.trace())
-    pieces, terms = blocks.sum(_draw_block, link, own.draw, row_prior, other.draw, int(rng.integers(2**62)), bool(axis))
-    drawn = join_rows(pieces)
-    moments = Moments.of(drawn, problem.data.tally.counts[axis], features, expected, prior)
-    most = BROAD if problem.likelihood.sigma is None else SPARSE
-    return own._replace(draw=drawn, prior=prior.learn(moments, rng, most / link.sharpness)), moments.weighted, terms
+def _draw_side(
+    blocks: Blocks[Block],
+    link: Link,
+    own: Draw,
+    priors: RowPriors,
+    other: Draw,
+    rng: np.random.Generator,
+    measure: bool,
+) -> tuple[Draw, Any]:
+    """One round, over blocks whose rows are the `own` side. With `measure`, also the new draw's `ThresholdTerms`."""
+    prior = priors.prior
+    row_prior = RowPrior(priors.means, prior.precision, prior.scale_shape, floor=1 / prior.covariance.trace())
+    pieces, terms = blocks.sum(_draw_block, link, own, row_prior, other, int(rng.integers(2**62)), measure)
+    return join_rows(pieces), terms
 
 
 def _draw_block(
-    block: Block, link: Link, whole: Posterior, prior: RowPrior, other: Posterior, seed: int, measure: bool
-) -> tuple[list[Posterior], Any]:
-    rows, others = slice(block.first, block.first + block.height), pad(other.means, np.float32)
-    own = Posterior(pad(whole.means[rows], np.float32), NOTHING, whole.scales[rows].copy())
+    block: Block, link: Link, whole: Draw, prior: RowPrior, other: Draw, seed: int, measure: bool
+) -> tuple[list[Draw], ThresholdTerms | None]:
+    """The draw comes in a list, since adding lists joins them in order."""
+    rows, others = slice(block.first, block.first + block.height), pad(other.factors, np.float32)
+    own = Draw(pad(whole.factors[rows], np.float32), whole.scales[rows].copy())
     prior = prior._replace(means=pad(prior.means[rows], np.float32), precision=pad(prior.precision, np.float32))
-    draw(block, link, own, prior, others, other.scales[: len(others) * (prior.shape < math.inf)].copy(), seed)
+    draw(block, link, own, prior, others, other.scales if prior.scale_shape < math.inf else None, seed)
     if not measure:
-        return [own], 0.0
-    scores = products.scores(own.means, others, block.rows, block.columns)
-    sharpness = np.repeat(own.scales * np.float32(link.sharpness), block.counts) * other.scales.take(block.columns)
-    return [own], links.threshold_terms(block, link, scores, sharpness)
-
-
-def _average(problem: Problem, state: State, row_moments: Array, column_moments: Array, share: float) -> State:
-    """Centre and balance the draw, rotate it onto the running mean, and blend it in."""
-    rank, link, chains = problem.rank, state.link, (state.rows, state.columns)
-    turns, overlap = canonical(row_moments, column_moments), np.zeros((rank, rank))
-    for chain, change, counts in zip(chains, turns, problem.data.tally.counts, strict=True):
-        cross = (chain.draw.means * counts.astype(np.float32)[:, None]).T @ chain.average.means
-        overlap += change[:, :rank].T @ cross[: rank + 2, :rank]
-    left, _, right = np.linalg.svd(overlap)
-    for change in turns:
-        change[:, :rank] = change[:, :rank] @ left @ right
-    if link.kind != links.GAUSSIAN and problem.likelihood.thresholds is None:  # type: ignore[union-attr]
-        # Learned thresholds and the mean score drift together, which is no doubt about either.
-        shift = column_moments[COLUMNS] @ turns[1][:, ROWS] / column_moments[COLUMNS, COLUMNS]
-        turns[1][COLUMNS, ROWS] -= shift
-        link = Link.ordinal(link.kind, link.thresholds - shift, link.unit)
-    rows, columns = (_blend_chain(chain, change, share) for chain, change in zip(chains, turns, strict=True))
-    mean_link = Link(link.kind, *(_blend(a, b, share) for a, b in zip(state.average_link[1:], link[1:], strict=True)))
-    return state._replace(rows=rows, columns=columns, average_link=mean_link)
-
-
-def _blend_chain(chain: Chain, change: Array, share: float) -> Chain:
-    means, variances, scales = chain.average
-    surprise = turn(chain.draw.means, change) - means
-    variances = (1 - share) * (variances + share * surprise**2)
-    average = Posterior(means + share * surprise, variances, _blend(scales, chain.draw.scales, share))
-    old, new = chain.average_prior, chain.prior.turned(change)
-    shape = 1 / _blend(1 / old.shape, 1 / new.shape, share) if new.shape < math.inf else math.inf
-    prior = Prior(
-        _blend(old.weights, new.weights, share), new.strengths, _blend(old.covariance, new.covariance, share), shape
-    )
-    return chain._replace(average=average, average_prior=prior)
-
-
-def _blend(old: Any, new: Any, share: float) -> Any:
-    return old + share * (new - old)
+        return [own], None
+    scores = products.scores(own.factors, others, block.rows, block.columns)
+    row_inverse_noise = np.repeat(own.scales * np.float32(link.inverse_noise), block.counts)
+    return [own], links.threshold_terms(block, link, scores, row_inverse_noise * other.scales.take(block.columns))

@@ -1,7 +1,9 @@
 """Variational Bayes for Bhaskar's observation model, with a learned Gaussian prior in place of its box.
 
-Every factor has a mean and a diagonal variance. An iteration is one round: each task improves its rows
-and returns the columns' gradients, and the driver steps the columns, the priors and the link.
+Every factor has an independent Gaussian posterior with a diagonal variance. They are moved to raise the expected
+log-likelihood, taken to second order in each score, less their divergence from the priors. docs/model.md has the model.
+
+An iteration is one round, and `Variational.step` lists its parts. `schedule` says when each of them begins.
 """
 
 import math
@@ -12,29 +14,30 @@ import numpy as np
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
-from qmc_dask.factors import Factors, Side
+from qmc_dask.factors import Factors
 from qmc_dask.kernels.links import Link, ThresholdTerms
 from qmc_dask.kernels.random import derive, normals
-from qmc_dask.kernels.variational import Packed, Posterior
-from qmc_dask.kernels.vectors import Array, aligned, padded
-from qmc_dask.likelihoods.ordinal import Gaussian
+from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Packed, Posterior
+from qmc_dask.kernels.vectors import Array, padded
 from qmc_dask.parallel.blocks import Blocks
-from qmc_dask.solvers.problem import Problem, Report, Solver
+from qmc_dask.solvers import settling
+from qmc_dask.solvers.base import Footprint, Report, Solver
+from qmc_dask.solvers.fields import InBlocks, Record, Under, Value
+from qmc_dask.solvers.problem import Problem
+from qmc_dask.solvers.schema import LINK
 
-from . import features as habits
-from . import leave_one_out
-from .features import Habits
-from .priors import COLUMNS, ROWS, Moments, Prior, as_side, canonical, turn
-from .rows import Orders, Steps, improve_columns, improve_rows, rescale_columns
+from . import features, leave_one_out, schedule, sides
+from .basis import ChangeOfBasis, canonical, padded_product
+from .columns import Steps, improve_columns, next_scales, squared_residuals
+from .features import Features
+from .priors import Prior
+from .rows import Broadcast, improve_rows
+from .schedule import Phase
+from .schema import FEATURES, POSTERIOR, PRIOR
 
-# The iteration in which each part starts to learn. Before, it would only chase unfinished factors.
-LINK_FROM, PRIORS_FROM, SCALES_FROM, HABITS_FROM = 2, 3, 7, 9
-SCALES_UNTIL = 12  # Left to run, the scales would reward whichever rows the factors have overfitted.
-STRETCH = 1.35  # While the factors are growing every step falls short, and longer ones save an iteration in five.
-SHARPEST = 1e5  # Float32 cannot resolve noise much smaller than this share of the values' spread.
-SHARP = 4  # Past this ratio of signal to noise, rows take more steps and columns their own curvature.
-CRISPEST = 15  # Levels with less noise than this share of the usual are fitted as if they had that much.
-WINDOW = 5  # Iterations over which the loss must have settled.
+FIRST_VARIANCE = 0.1  # Of each lane, as a share of the noise's. A larger random start takes longer to forget.
+HIGH_SIGNAL = 4  # The ratio of the scores' variance to the noise's past which the cheap steps are too crude.
+MOST_SPREAD = 15  # Levels whose scores spread further than this many times the usual are fitted with more noise.
 
 
 class State(NamedTuple):
@@ -42,15 +45,37 @@ class State(NamedTuple):
     columns: Posterior
     row_prior: Prior
     column_prior: Prior
-    row_moments: Array  # Weighted, as in `Moments`.
+    row_moments: Array  # As `Moments.weighted`.
     column_moments: Array
     link: Link
     steps: Steps
     age: int  # Iterations so far, counting those that a warm start is worth.
-    target: float  # The sharpness that a given sigma stands for, which is reached by degrees; else zero.
-    habits: Habits = Habits()
-    row_gauge: float = 1.0  # The rows' scales have yet to be divided by this.
+    target: float | None  # The inverse noise that a given sigma stands for, which is reached by degrees.
+    features: Features | None = None
+    row_scale_divisor: float = 1.0  # The rows' scales have yet to be divided by this.
     losses: Array = np.empty(0)  # Of the last few iterations.
+
+    @property
+    def is_annealing(self) -> bool:
+        return self.target is not None and self.link.inverse_noise < self.target
+
+
+SCHEMA = Record(
+    State,
+    rows=Under("rows", InBlocks(POSTERIOR)),
+    columns=Under("columns", POSTERIOR),
+    row_prior=Under("row_prior", PRIOR),
+    column_prior=Under("column_prior", PRIOR),
+    row_moments="row_moments",
+    column_moments="column_moments",
+    link=Under("link", LINK),
+    steps=Under("steps", Record(Steps, vectors="vectors", slopes="gains", damping="damping")),
+    age="age",
+    target=Value("target", codes={None: 0.0}),
+    features=Under("habits", FEATURES),
+    row_scale_divisor="row_gauge",
+    losses="losses",
+)
 
 
 @dataclass(frozen=True)
@@ -69,178 +94,173 @@ class Variational(Solver):
     implicit: bool = True
 
     name = "variational"
-    state_type = State
+    schema = SCHEMA
     tol = 1e-4
 
-    def max_iter(self, data: Observations) -> int:
-        return 200
-
     def choose_rank(self, data: Observations) -> int:
-        """Fourteen or thirty fill whole vectors. Dimensions that the data cannot support fade away."""
+        """With the biases, fourteen or thirty fill whole vectors. Dimensions that the data cannot support fade away."""
         return min(30 if data.n_observations > 25 * sum(data.shape) else 14, *data.shape)
 
-    def footprint(self, data: Observations, rank: int) -> tuple[float, float, float]:
+    def footprint(self, data: Observations, rank: int) -> Footprint:
+        """Means and variances, before and after an iteration; the features; and the leave-one-out sample."""
         vector = 4 * padded(rank + 2, np.float32)
-        return 4 * vector + 140 * self.implicit, 5 * vector, 0.15
+        return Footprint(
+            per_row=4 * vector + (140 if self.implicit else 0), per_column=5 * vector, per_observation=0.15
+        )
 
     def check(self, problem: Problem) -> None:
         link, _ = problem.likelihood.start(problem.data)
-        if link.sharpness > SHARPEST:
+        if link.inverse_noise > schedule.MOST_INVERSE_NOISE:
             raise InputError(
-                f"sigma is less than 1/{SHARPEST:,.0f} of the values' spread, which is past this solver's precision. "
-                "Leave it out, or use solver='rtrmc'."
+                f"sigma is less than 1/{schedule.MOST_INVERSE_NOISE:,.0f} of the values' spread, which is past this "
+                "solver's precision. Leave it out, or use solver='rtrmc'."
             )
 
     def start(self, problem: Problem) -> State:
-        link, offset = problem.likelihood.start(problem.data)
+        likelihood, rank = problem.likelihood, problem.rank
+        (link, offset), spread = likelihood.start(problem.data), likelihood.score_spread(problem.data)
+        target = link.inverse_noise * min(1, MOST_SPREAD / spread) if likelihood.fixes_noise else None
         # A small given sigma would freeze the random start, so the noise begins as wide as the scores.
-        spread, target = _spread(problem, link), link.sharpness * (problem.likelihood.sigma is not None)
-        link = link._replace(sharpness=min(link.sharpness, 1 / spread))
-        target = min(target, CRISPEST / spread) if spread > 1 else target
-        rank, variance = problem.rank, 0.1 * spread * math.sqrt(link.variance)
-        priors = [
-            Prior.initial(rank, *lane, variance, 0.3 * spread**2 * link.variance)
-            for lane in ((ROWS, 0.0), (COLUMNS, offset))
-        ]
-        rows, columns = _at_prior(priors[0], problem.height), _at_prior(priors[1], problem.width)
-        columns.means[:, :rank] = math.sqrt(variance) * normals(derive(problem.seed, 0), 0, problem.width, rank)
-        moments, age = [np.eye(rank + 2)] * 2, 0
-        if problem.init:
-            link, scale, shift = problem.init.carried_to(link, problem.likelihood)
-            earlier = problem.init.factors
-            shift += scale * earlier.offset
-            priors[0] = _inherit(rows, priors[0], earlier, earlier.rows, problem.init.rows, scale, 0.0)
-            priors[1] = _inherit(columns, priors[1], earlier, earlier.columns, problem.init.columns, scale, shift)
-            age = HABITS_FROM - 2
-        nothing = np.zeros(problem.width, np.float32)
-        steps = Steps(aligned(problem.width, rank + 2, np.float32), nothing, nothing + 1)
+        link = link._replace(inverse_noise=min(link.inverse_noise, 1 / spread))
+
+        noise = spread * math.sqrt(link.standard_variance)
+        variances = FIRST_VARIANCE * np.array([noise] * rank + [noise**2] * 2)  # A bias has no partner to scale it.
+        row_prior = Prior.initial(variances, pinned=COLUMN_BIAS, bias=0.0)
+        column_prior = Prior.initial(variances, pinned=ROW_BIAS, bias=offset)
+        random = math.sqrt(variances[0]) * normals(derive(problem.seed, 0), 0, problem.width, rank)
+        if problem.init is None:
+            rows, columns = (
+                sides.at_prior_mean(row_prior, problem.height),
+                sides.at_prior_mean(column_prior, problem.width),
+            )
+            age, inherited = 0, 0
+        else:
+            earlier, age = problem.init.factors, schedule.WARM_START_AGE
+            link, scale, shift = likelihood.start_from(earlier.link, link)
+            shift, inherited = shift + scale * earlier.offset, earlier.rank
+            rows, row_prior = sides.inherit(row_prior, earlier.rows, inherited, problem.init.rows, scale, 0.0)
+            columns, column_prior = sides.inherit(
+                column_prior, earlier.columns, inherited, problem.init.columns, scale, shift
+            )
+        columns.means[:, inherited:rank] = random[:, inherited:]
         return State(
-            problem.spread(rows), columns, priors[0], priors[1], moments[0], moments[1], link, steps, age, target
+            rows=problem.spread(rows),
+            columns=columns,
+            row_prior=row_prior,
+            column_prior=column_prior,
+            row_moments=np.eye(rank + 2),  # With these, the first change of basis changes nothing.
+            column_moments=np.eye(rank + 2),
+            link=link,
+            steps=Steps.none(columns),
+            age=age,
+            target=target,
         )
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
-        state, orders = _prepared(problem, self._widen(problem, state._replace(age=state.age + 1)))
-        row_features, samples = habits.row_features(problem, state.habits), problem.derived(leave_one_out.samples)
-        rows, shares = problem.blocks.map_sum(improve_rows, state.rows, row_features, samples, orders)
+        phase = schedule.phase_at(state.age + 1, self.scales and not problem.likelihood.fixes_noise, self.implicit)
+        state = _with_new_parts(problem, state, phase)
 
-        prior, features = state.column_prior, habits.column_features(problem, state.habits)
-        expected = turn(features, prior.weights)
-        columns, steps = improve_columns(problem, orders, state.columns, prior, state.steps, shares, expected)
-        columns, misfit = rescale_columns(problem, columns, prior.shape if orders.learns_scales else math.inf, shares)
-        moments = Moments.of(columns, problem.column_counts, features, expected, prior)
-        if state.age >= PRIORS_FROM:
-            state = state._replace(row_prior=state.row_prior.learn(shares.moments), column_prior=prior.learn(moments))
+        # 1. Change to the basis in which the lanes are uncorrelated.
+        change = canonical(state.row_moments, state.column_moments)
+        state = _in_basis(state, change)
 
-        loss = shares.terms.loss / shares.weight
+        # 2. Tasks improve the rows, and sum the columns' gradients.
+        sent = Broadcast(
+            change_of_basis=change.rows,
+            scale_divisor=state.row_scale_divisor,
+            prior=state.row_prior,
+            columns=Packed.of(state.columns, phase.has_scales),
+            likelihood=problem.likelihood,
+            link=state.link,
+            phase=phase,
+            is_high_signal=phase.has_moments and _signal_to_noise(state) > HIGH_SIGNAL,
+        )
+        row_features, samples = features.of_rows(problem, state.features), problem.derived(leave_one_out.samples)
+        rows, sums = problem.blocks.map_sum(improve_rows, state.rows, row_features, samples, sent)
+
+        # 3. The driver improves the columns, and then their scales.
+        priors = state.column_prior.at(features.of_columns(problem, state.features), problem.column_counts)
+        columns, steps = improve_columns(state.columns, priors, sums, state.steps, state.link, phase)
+        residuals = squared_residuals(columns, problem.column_weights, sums)
+        if phase.learns_scales and residuals is not None:
+            scales = next_scales(columns.scales, state.column_prior.scale_shape, problem.column_weights, residuals)
+            columns = columns._replace(scales=scales)
+        column_moments = priors.moments(columns.means, columns.scales, columns.variances)
+
+        # 4. It learns the priors and the link.
+        loss = sums.left_out.loss / sums.left_out_weight
         state = state._replace(
             rows=rows,
-            # The link alone sets the overall noise. Otherwise it and the scales would drift apart.
-            columns=columns._replace(scales=columns.scales / moments.typical_scale),
-            row_gauge=shares.moments.typical_scale,
-            row_moments=shares.moments.weighted,
-            column_moments=moments.weighted,
-            link=_next_link(problem, state, shares.terms, misfit),
+            # Both sides' scales get a geometric mean of 1. Otherwise they and the link would drift apart.
+            row_scale_divisor=sums.moments.typical_scale,
+            columns=columns._replace(scales=columns.scales / column_moments.typical_scale),
+            row_prior=state.row_prior.learn(sums.moments) if phase.learns_priors else state.row_prior,
+            column_prior=state.column_prior.learn(column_moments) if phase.learns_priors else state.column_prior,
+            row_moments=sums.moments.weighted,
+            column_moments=column_moments.weighted,
+            link=_next_link(problem, state, phase, sums.left_out, residuals),
             steps=steps,
-            losses=np.append(state.losses, loss)[-WINDOW - 1 :],
+            age=state.age + 1,
+            losses=settling.remember(state.losses, loss, schedule.WINDOW),
         )
-        reason = "the loss has settled" if _has_settled(state, problem.tol) else ""
-        return state, Report({"loss": loss}, reason, usable=state.age > 2)
+        is_done = (
+            phase.may_stop
+            and not state.is_annealing
+            and settling.has_settled(state.losses, schedule.WINDOW, problem.tol)
+        )
+        return state, Report({"loss": loss}, "the loss has settled" if is_done else "", usable=phase.learns_priors)
 
     def factors(self, problem: Problem, state: State) -> Factors:
-        formulas = habits.as_formulas(problem, state.habits, state.row_prior.weights, state.column_prior.weights)
-        pieces = [piece._replace(scales=piece.scales / state.row_gauge) for piece in state.rows.collect()]
-        rows = as_side(pieces, problem.data.tally.long_counts, state.row_prior, formulas[0])
-        return Factors(
-            rows, as_side([state.columns], problem.column_counts, state.column_prior, formulas[1]), state.link
+        row_formula, column_formula = features.as_formulas(
+            problem, state.features, state.row_prior.weights, state.column_prior.weights
         )
-
-    def _widen(self, problem: Problem, state: State) -> State:
-        """Bring in the scales and the habits when their time has come."""
-        priors = state.row_prior, state.column_prior
-        wants_scales = self.scales and problem.likelihood.sigma is None
-        if wants_scales and state.age >= SCALES_FROM and priors[0].shape == math.inf:
-            priors = priors[0]._replace(shape=20.0), priors[1]._replace(shape=20.0)
-        if self.implicit and state.age >= HABITS_FROM and not len(state.habits.basis):
-            state = state._replace(habits=habits.find(problem))
-            priors = priors[0].widened(state.habits.size), priors[1].widened(state.habits.size)
-        return state._replace(row_prior=priors[0], column_prior=priors[1])
+        pieces = [piece._replace(scales=piece.scales / state.row_scale_divisor) for piece in state.rows.collect()]
+        rows = sides.as_side(pieces, problem.row_counts, state.row_prior, row_formula)
+        columns = sides.as_side([state.columns], problem.column_counts, state.column_prior, column_formula)
+        return Factors(rows, columns, state.link)
 
 
-def _spread(problem: Problem, link: Link) -> float:
-    """How many times further apart the thresholds are than those of noisy data would be."""
-    if isinstance(problem.likelihood, Gaussian) or len(link.thresholds) < 2:
-        return 1.0
-    usual, _ = type(problem.likelihood)().start(problem.data)
-    return max(1.0, float(np.ptp(link.thresholds) / np.ptp(usual.thresholds)) / 1.5)
+def _with_new_parts(problem: Problem, state: State, phase: Phase) -> State:
+    """With the scales and the pattern features, once their time has come."""
+    if phase.has_scales and not state.row_prior.has_scales:
+        state = state._replace(row_prior=state.row_prior.with_scales(), column_prior=state.column_prior.with_scales())
+    if phase.has_features and state.features is None:
+        found = features.find(problem)
+        state = state._replace(
+            features=found,
+            row_prior=state.row_prior.with_features(found.size),
+            column_prior=state.column_prior.with_features(found.size),
+        )
+    return state
 
 
-def _next_link(problem: Problem, state: State, terms: ThresholdTerms, misfit: float) -> Link:
-    link, likelihood = state.link, problem.likelihood
-    if state.age >= LINK_FROM and not isinstance(likelihood, Gaussian):
-        link = likelihood.refit(link, terms)
-    elif state.age >= LINK_FROM and likelihood.sigma is None:
-        link = _sharpened(link, link.sharpness * math.sqrt(problem.size / max(misfit, 1e-9)))
-    return _sharpened(link, state.target) if state.age >= PRIORS_FROM and link.sharpness < state.target else link
-
-
-def _sharpened(link: Link, wanted: float) -> Link:
-    """The noise shrinks slowly while the factors take shape, or spare dimensions would settle on the largest rows."""
-    pace = 1.1 if 1.5 < link.sharpness < 100 else 1.3
-    return link._replace(sharpness=min(wanted, pace * link.sharpness, SHARPEST))
-
-
-def _has_settled(state: State, tol: float) -> bool:
-    """Whether every part has had its turn, and the leave-one-out loss has stopped falling and is not swinging."""
-    if state.age <= HABITS_FROM + WINDOW or state.link.sharpness < state.target:
-        return False
-    return bool(state.losses[0] - state.losses[1:].min() < WINDOW * tol and np.ptp(state.losses) < 10 * WINDOW * tol)
-
-
-def _at_prior(prior: Prior, size: int) -> Posterior:
-    used = len(prior.covariance)
-    means = aligned(size, used, np.float32)
-    means[:, :used] = prior.weights[0]
-    return Posterior(means, aligned(size, used, np.float32), np.ones(size, np.float32))
-
-
-def _inherit(new: Posterior, prior: Prior, earlier: Factors, old: Side, at: Array, scale: float, shift: float) -> Prior:
-    """Copy an earlier side's factors and bias into `new`, and return a prior that fits them."""
-    shared, bias = min(len(prior.covariance) - 2, earlier.rank), prior.free[-1]
-    sources, targets = list(range(shared)), list(range(shared))
-    new.means[:, bias] = 0
-    if earlier.is_bayesian:
-        sources, targets = [*sources, np.flatnonzero(old.precision.diagonal())[-1]], [*targets, bias]
-    stretch = np.where(np.array(targets) == bias, scale, math.sqrt(scale))
-    new.means[:, targets] = old.means[at][:, sources] * stretch
-    new.means[:, bias] += shift
-    if earlier.is_bayesian:
-        new.variances[:, targets] = old.variances[at][:, sources] * stretch**2
-    weights, covariance = prior.weights.copy(), prior.covariance.copy()
-    weights[0, prior.free] = new.means[:, prior.free].mean(axis=0)
-    covariance[targets, targets] = new.means[:, targets].var(axis=0) + new.variances[:, targets].mean(axis=0) + 0.01
-    return prior._replace(weights=weights, covariance=covariance)
-
-
-def _prepared(problem: Problem, state: State) -> tuple[State, Orders]:
-    """The state in the canonical basis, but for the rows, which tasks turn themselves; and the tasks' orders."""
-    row_turn, column_turn = canonical(state.row_moments, state.column_moments)
-    (means, variances, scales), link = state.columns, state.link
-    state = state._replace(
-        columns=Posterior(turn(means, column_turn), turn(variances, column_turn**2), scales),
-        row_prior=state.row_prior.turned(row_turn),
-        column_prior=state.column_prior.turned(column_turn),
-        steps=state.steps._replace(vectors=turn(state.steps.vectors, column_turn)),
+def _in_basis(state: State, change: ChangeOfBasis) -> State:
+    """All but the rows, which the tasks change themselves. Variances keep only their diagonal."""
+    means = padded_product(state.columns.means, change.columns)
+    variances = padded_product(state.columns.variances, change.columns**2)
+    return state._replace(
+        columns=Posterior(means, variances, state.columns.scales),
+        row_prior=state.row_prior.in_basis(change.rows),
+        column_prior=state.column_prior.in_basis(change.columns),
+        steps=state.steps._replace(vectors=padded_product(state.steps.vectors, change.columns)),
     )
-    learns_scales = state.row_prior.shape < math.inf and state.age <= SCALES_UNTIL
-    signal = np.vdot(state.row_moments[:-2, :-2], state.column_moments[:-2, :-2]) / state.row_moments[ROWS, ROWS] ** 2
-    return state, Orders(
-        turn=row_turn,
-        gauge=state.row_gauge,
-        prior=state.row_prior,
-        columns=Packed.of(state.columns),
-        link=link,
-        learns_scales=learns_scales,
-        wants_spreads=learns_scales or (isinstance(problem.likelihood, Gaussian) and problem.likelihood.sigma is None),
-        stretch=STRETCH if 1 < state.age < SCALES_FROM - 1 else 1.0,
-        is_sharp=bool(state.age > 1 and (1 + signal) * link.sharpness**2 > SHARP * link.variance),
-    )
+
+
+def _signal_to_noise(state: State) -> float:
+    """The mean square of a score without its biases, over the variance of the noise."""
+    rank, count = state.row_prior.lanes - 2, state.row_moments[COLUMN_BIAS, COLUMN_BIAS]
+    signal = np.vdot(state.row_moments[:rank, :rank], state.column_moments[:rank, :rank]) / count**2
+    return float(signal * state.link.inverse_noise**2 / state.link.standard_variance)
+
+
+def _next_link(problem: Problem, state: State, phase: Phase, left_out: ThresholdTerms, residuals: Array | None) -> Link:
+    """The edges take a Newton step on the leave-one-out loss, and the noise moves towards what is given or learned."""
+    if not phase.learns_link:
+        return state.link
+    link = problem.likelihood.with_better_edges(state.link, left_out)
+    wanted = link.inverse_noise
+    if state.target is not None and phase.learns_priors:  # Until then the factors cannot grow to match.
+        wanted = state.target
+    elif state.target is None and residuals is not None:
+        wanted = problem.likelihood.with_noise(link, float(residuals.sum()) / problem.size).inverse_noise
+    return link._replace(inverse_noise=schedule.annealed(link.inverse_noise, wanted))

@@ -1,147 +1,130 @@
-"""RTRMC's cost as a function of the column space alone, with every row projected out, and its derivatives."""
+"""RTRMC's cost as a function of the basis and the offset alone, with every row at its optimum; and its quadratic model.
 
+Since V is orthonormal, the penalty on the unobserved entries is λ² ‖W‖² less the same on the observed ones. So a row
+pays a ridge, and gets a *refund* on each observed entry. There is none unless the likelihood's curvature is constant,
+because where that curvature falls below λ² the row's cost would no longer be convex.
+"""
+
+import math
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.kernels import links, newton
+from qmc_dask.kernels import newton
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.newton import Ridge, Solution, Totals
-from qmc_dask.kernels.vectors import Array, aligned, as_aligned, blank, pad
+from qmc_dask.kernels.vectors import Array, as_aligned, pad, padded
 from qmc_dask.parallel.blocks import Blocks
-from qmc_dask.solvers import points
 from qmc_dask.solvers.problem import Problem
 
-from . import grassmann
+from .grassmann import MATRIX, OFFSET, inner, tangent
+from .state import State
+
+SPARE_SHIFT = 0.02  # Spare dimensions make WᵀW singular, so this share of the loss is spread over its diagonal.
 
 
-class State(NamedTuple):
-    rows: Blocks[Array]
-    basis: Array
-    offset: float
-    link: Link
-    ceiling: int  # The rank to which the basis may still grow.
-    penalty: float = 0.0  # λ²
-    radius: float = np.inf
-    loss: float = 0.0
-    freedom: float = 0.0  # The effective number of parameters.
-    recentred: bool = False
+def evaluate(problem: Problem, state: State, basis: Array, offset: float) -> tuple[Blocks[Array], Totals]:
+    """The best rows for another basis and offset, and the totals there. It takes one round."""
+    change = state.basis.T @ basis  # With it, the state's rows are a good first guess.
+    return problem.blocks.map_sum(_solve, state.rows, change, state.link, offset, _ridge(problem, state), basis)
 
 
-class Point:
-    """The cost at a state, with its derivatives. The gradient is divided by `magnitude`, to suit float32."""
+def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = np.float32) -> "QuadraticModel":
+    """Solve every row, and keep what Hessian products in `dtype` need. It takes one round."""
+    ridge = _ridge(problem, state)
+    solved, (totals, gram) = problem.blocks.map_sum(
+        _solve_with_derivatives, state.rows, state.link, state.offset, ridge, state.basis, exact, dtype
+    )
+    state = state._replace(rows=solved.map(attrgetter("rows")))
+    return QuadraticModel(problem, state, totals, gram, solved.map(attrgetter("solution")), dtype)
 
-    def __init__(self, problem: Problem, state: State, exact: bool, dtype: type = np.float32) -> None:
-        self.problem, self.state, self.rank = problem, state, state.basis.shape[1]
-        self.relief = state.penalty * (state.link.kind == links.GAUSSIAN)
-        pairs, (self.totals, self.gram) = self.solve(
-            state.rows, state.basis, state.offset, np.eye(self.rank), dtype, exact
+
+class QuadraticModel:
+    """The cost near a state. Norms of steps are those of the changes that they make to the observed scores."""
+
+    def __init__(
+        self, problem: Problem, state: State, totals: Totals, gram: Array, solutions: Blocks[Solution], dtype: type
+    ) -> None:
+        self.problem, self.cost, self.gram = problem, totals.cost, gram  # The Gram matrix is WᵀW.
+        self._solutions, self._refund, self._basis = solutions, _ridge(problem, state).refund, pad(state.basis, dtype)
+        self.mean_curvature = totals.curvature / problem.size + self._refund  # Of an entry's loss in its score.
+        self.total_curvature = self.mean_curvature * problem.size
+
+        # The gradient can be tiny, so it is kept at unit length to suit float32.
+        gradient = tangent(state.basis, -totals.column_slopes, self._if_offset_is_free(-totals.slope))
+        self.gradient_norm = float(np.linalg.norm(gradient)) or 1.0
+        self.unit_gradient = pad(gradient / self.gradient_norm, dtype)
+        self._penalty_hessian = _padded_square(state.penalty * gram, dtype)
+
+        # The preconditioner: a column's Hessian is about WᵀW, times the share of the rows that it has observed.
+        shift = SPARE_SHIFT * totals.loss / (state.rank * problem.density) + 1e-12 * gram.trace() + 1e-30
+        shares = self.mean_curvature * (problem.column_weights + 1) / problem.height + state.penalty
+        self._inverse_gram = _padded_square(np.linalg.inv(gram + shift * np.eye(state.rank)), dtype)
+        self._inverse_shares = (1 / shares).astype(dtype)[:, None]
+        # About the norm of the Newton step.
+        self.distance = self.gradient_norm * math.sqrt(
+            max(inner(self.unit_gradient, self.precondition(self.unit_gradient)), 0)
         )
-        self.rows, self.solutions = pairs.map(_first), pairs.map(_second)
-        gradient = aligned(problem.width + 1, self.rank, float)
-        gradient[:-1, : self.rank], gradient[-1, 0] = (-self.totals.pulls, -self.totals.slope * has_offset(problem))
-        grassmann.project(state.basis, gradient)
-        self.magnitude = float(np.linalg.norm(gradient)) or 1.0
-        self.gradient, self.basis = pad(gradient / self.magnitude, dtype), pad(state.basis, dtype)
 
-        # A column's curvature is about its share of the rows' Gram matrix. The shift covers a rank set too high.
-        self.curvature = self.totals.curvature / problem.size + self.relief
-        shift = 0.02 * self.totals.loss / (self.rank * problem.density) + 1e-12 * self.gram.trace() + 1e-30
-        size = self.basis.shape[1]
-        self.padded_gram, self.inverse = aligned(size, size, dtype), aligned(size, size, dtype)
-        self.padded_gram[: self.rank, : self.rank] = state.penalty * self.gram
-        self.inverse[: self.rank, : self.rank] = np.linalg.inv(self.gram + shift * np.eye(self.rank))
-        stiffness = self.curvature * (problem.column_weights + 1) / problem.height + state.penalty
-        self.give = (1 / stiffness).astype(dtype)[:, None]
-        self.energy = self.curvature * problem.size
-        # The preconditioned gradient measures how far the observed scores still have to move.
-        self.distance = max(grassmann.inner(self.gradient, self.precondition(self.gradient)), 0) ** 0.5 * self.magnitude
-        data_share = self.curvature * problem.column_weights / problem.height / stiffness
-        self.freedom = self.totals.freedom + max(
-            np.minimum(self.rank * data_share, problem.column_counts).sum() - self.rank**2, 0
-        )
+        # A column's parameters count by the data's part in its Hessian. A change of basis takes rank² of them.
+        from_data = self.mean_curvature * problem.column_weights / problem.height / shares
+        in_columns = np.minimum(state.rank * from_data, problem.column_counts).sum() - state.rank**2
+        self.state = state._replace(loss=totals.loss, freedom=float(totals.freedom + max(in_columns, 0)))
 
-    def solve(
-        self,
-        rows: Blocks[Array],
-        basis: Array,
-        offset: float,
-        turn: Array,
-        dtype: type | None = None,
-        exact: bool = False,
-    ) -> tuple[Blocks, tuple[Totals, Array]]:
-        ridge = Ridge(self.state.penalty * np.eye(self.rank), self.state.penalty, self.relief)
-        return self.problem.blocks.map_sum(_solve, rows, turn, basis, offset, self.state.link, ridge, dtype, exact)
+    @property
+    def movement(self) -> float:
+        """About the root mean square by which the observed scores have yet to move."""
+        return self.distance / math.sqrt(self.total_curvature)
+
+    @property
+    def reducible(self) -> float:
+        """About the share of the loss that the Newton step would remove."""
+        return 0.5 * self.distance**2 / max(self.state.loss, 1e-300)
 
     def hessian(self, vector: Array) -> Array:
-        bent = np.empty_like(vector)
-        shares, in_offset = self.problem.blocks.sum(_product, self.solutions, self.relief, self.basis, vector)
-        np.add(shares, vector[:-1] @ self.padded_gram, out=bent[:-1])
-        bent[-1], bent[-1, 0] = 0, in_offset * has_offset(self.problem)
-        return grassmann.project(self.basis, bent)
-
-    def precondition(self, vector: Array) -> Array:
-        eased = vector @ self.inverse
-        eased[:-1] *= self.give
-        eased[-1], eased[-1, 0] = 0, vector[-1, 0] / self.energy
-        return grassmann.project(self.basis, eased)
-
-    def wanted_penalty(self, loss: float) -> float:
-        """MacKay's rule: the noise variance times the effective number of parameters, over ‖W‖²."""
-        return float(self.noise(loss) * self.freedom / max(self.gram.trace(), 1e-100))
-
-    def noise(self, loss: float) -> float:
-        return (
-            points.noise_variance(self.problem, loss, self.freedom) if self.state.link.kind == links.GAUSSIAN else 1.0
+        """Times a tangent vector. It takes one round."""
+        in_basis, in_offset = self.problem.blocks.sum(_product, self._solutions, self._refund, self._basis, vector)
+        return tangent(
+            self._basis, in_basis + vector[MATRIX] @ self._penalty_hessian, self._if_offset_is_free(in_offset)
         )
 
+    def precondition(self, vector: Array) -> Array:
+        matrix = vector[MATRIX] @ self._inverse_gram
+        matrix *= self._inverse_shares
+        return tangent(self._basis, matrix, vector[OFFSET] / self.total_curvature)
 
-def has_offset(problem: Problem) -> bool:
-    """Given thresholds fix the origin of the scores."""
-    return getattr(problem.likelihood, "thresholds", None) is None
+    def _if_offset_is_free(self, derivative: float) -> float:
+        return 0.0 if self.problem.likelihood.fixes_origin else derivative
+
+
+def _ridge(problem: Problem, state: State) -> Ridge:
+    refund = state.penalty if problem.likelihood.has_constant_curvature else 0.0
+    return Ridge(precision=state.penalty * np.eye(state.rank), floor=state.penalty, refund=refund)
+
+
+def _padded_square(matrix: Array, dtype: type) -> Array:
+    return np.pad(matrix, (0, padded(len(matrix), dtype) - len(matrix))).astype(dtype)
+
+
+class _Solved(NamedTuple):
+    rows: Array
+    solution: Solution
 
 
 def _solve(
-    block: Block,
-    rows: Array,
-    turn: Array,
-    basis: Array,
-    offset: float,
-    link: Link,
-    ridge: Ridge,
-    dtype: type | None,
-    exact: bool,
-) -> tuple[Array | tuple[Array, Solution], tuple[Totals, Array]]:
-    """Each row's optimum; and with a `dtype`, what Hessian products in that precision need."""
-    rank, kept = basis.shape[1], dtype or np.float32
-    factors = blank(rows) if link.kind == links.GAUSSIAN else pad(rows @ turn, float)
-    uniform = link.kind == links.GAUSSIAN and not len(block.weights)
-    roots = aligned(block.height * rank * bool(dtype), rank, kept)
-    curvatures: Array = np.zeros((block.size + 16) * bool(dtype and not uniform), kept)
-    solution = Solution(
-        factors, roots.reshape(-1, rank, roots.shape[1]), curvatures, np.empty(block.size * exact, kept)
-    )
-    totals = newton.solve(
-        block,
-        link,
-        offset,
-        ridge._replace(precision=pad(ridge.precision, float)),
-        pad(basis, float),
-        solution,
-        bool(dtype),
-    )
-    rows = np.ascontiguousarray(factors[:, :rank])
-    return (rows, solution._replace(factors=pad(rows, kept))) if dtype else rows, (totals, rows.T @ rows)
+    block: Block, rows: Array, change: Array, link: Link, offset: float, ridge: Ridge, basis: Array
+) -> tuple[Array, Totals]:
+    return newton.solve(block, link, offset, ridge, basis, rows @ change)
 
 
-def _first(pair: tuple[Array, Solution]) -> Array:
-    return pair[0]
+def _solve_with_derivatives(
+    block: Block, rows: Array, link: Link, offset: float, ridge: Ridge, basis: Array, exact: bool, dtype: type
+) -> tuple[_Solved, tuple[Totals, Array]]:
+    rows, totals, solution = newton.solve_with_derivatives(block, link, offset, ridge, basis, rows, exact, dtype)
+    return _Solved(rows, solution), (totals, rows.T @ rows)
 
 
-def _second(pair: tuple[Array, Solution]) -> Solution:
-    return pair[1]
-
-
-def _product(block: Block, solution: Solution, relief: float, basis: Array, vector: Array) -> tuple[Array, float]:
-    return newton.product(block, solution, relief, as_aligned(basis), as_aligned(vector[:-1]), float(vector[-1, 0]))
+def _product(block: Block, solution: Solution, refund: float, basis: Array, vector: Array) -> tuple[Array, float]:
+    return newton.product(block, solution, refund, as_aligned(basis), as_aligned(vector[MATRIX]), float(vector[OFFSET]))

@@ -1,4 +1,10 @@
-"""New directions for a basis, from the leading singular vectors of the zero-filled residual."""
+"""Safeguard: dimensions come in as the residual calls for them, and go if they fit only noise.
+
+Spare ones could fit the observed entries exactly and still be wrong elsewhere, so this is what makes a rank that is set
+too high harmless. It also gives the first basis, as the published method's SVD does.
+"""
+
+import math
 
 import numpy as np
 
@@ -6,36 +12,63 @@ from qmc_dask.kernels import links, products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.random import derive, normals
-from qmc_dask.kernels.vectors import Array, pad, padded
-from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.kernels.vectors import Array, padded
+from qmc_dask.solvers import points, spectral
 from qmc_dask.solvers.problem import Problem
 
-POWER_PASSES = 5
+from . import penalty
+from .cost import QuadraticModel
+from .state import State
+
+PASSES = 5  # Of subspace iteration. With fewer, the trust region needs more rounds than are saved.
+OVERSAMPLING = 4  # Vectors beyond those wanted, which speed the iteration and show where the noise begins.
+STANDS_OUT = 0.3  # The share of the top singular value's height above the noise that another needs, to come in with it.
+SIGNAL = 4 / 3  # Gavish and Donoho's threshold on a squared singular value, as a multiple of the noise's largest.
 
 
-def directions(problem: Problem, link: Link, rows: Blocks[Array], basis: Array, offset: float, wanted: int) -> Array:
-    """At least one new column, and as many more as stand out, up to `wanted`."""
-    counts = problem.column_weights
-    size = min(padded(wanted + 4, np.float32), problem.width)
-    # Rows and columns are scaled by their counts, so that no busy one dominates.
-    scale = (1 / np.sqrt(counts + 0.1 * counts.mean())).astype(np.float32)[:, None]
-    entries, norm = problem.blocks.map_sum(_residuals, rows, basis, offset, link)
-    vectors = start = normals(derive(problem.seed, 0, wanted), 0, problem.width, size)
-    for _ in range(POWER_PASSES):
+def grown(problem: Problem, state: State, most: int) -> State:
+    """With at least one more dimension, and as many as stand out in the residual, up to a rank of `most`."""
+    basis, upper = np.linalg.qr(np.hstack([state.basis, _residual_directions(problem, state, most - state.rank)]))
+    return state._replace(rows=state.rows.map(np.matmul, upper[:, : state.rank].T), basis=basis, radius=math.inf)
+
+
+def without_noise(model: QuadraticModel) -> State | None:
+    """Without the dimensions that noise alone could have made, or None if there are none. The rank then stays down."""
+    problem, state = model.problem, model.state
+    if state.rank == problem.width:  # A full basis has no subspace to test.
+        return None
+    squares, directions = np.linalg.eigh(model.gram)
+    observed_share = model.mean_curvature * problem.density
+    unshrunk = squares * (observed_share + state.penalty) ** 2 / observed_share  # As the penalty has shrunk them.
+    noise_edge = penalty.noise_variance(problem, state) * (math.sqrt(problem.height) + math.sqrt(problem.width)) ** 2
+    supported = max(1, int(np.count_nonzero(unshrunk > SIGNAL * noise_edge)))
+    if supported == state.rank:
+        return None
+    kept = directions[:, -supported:]
+    return state._replace(
+        rows=state.rows.map(np.matmul, kept), basis=state.basis @ kept, radius=math.inf, most_rank=supported
+    )
+
+
+def _residual_directions(problem: Problem, state: State, wanted: int) -> Array:
+    """Leading right singular vectors of the residual, with zeros for the unobserved entries."""
+    size = min(padded(wanted + OVERSAMPLING, np.float32), problem.width)
+    residuals, square = problem.blocks.map_sum(_residuals, state.rows, state.basis, state.offset, state.link)
+
+    def multiply(basis: Array) -> tuple[Array, None]:
         problem.pulse("finding a start")
-        images = problem.blocks.sum(products.normal, entries, vectors * scale / (norm or 1.0) ** 0.5)[:, :size] * scale
-        images /= np.float32(np.linalg.norm(images) or 1.0)
-        squares, turn = np.linalg.eigh((images.T @ images).astype(float))
-        vectors = images @ (turn / np.sqrt(squares.clip(0) + 1e-7))[:, ::-1].astype(np.float32)
-    values = squares[::-1].clip(0) ** 0.25
-    floor = values[min(wanted + 1, size - 1)]  # The edge of the noise, if the rank is high enough.
-    count = wanted if values[0] <= 1.1 * floor else int((values[:wanted] - floor >= 0.3 * (values[0] - floor)).sum())
-    return ((vectors + 1e-9 * start)[:, :count] * scale).astype(float)
+        return problem.blocks.sum(products.normal, residuals, basis / (square or 1.0))[:, :size], None
+
+    start = normals(derive(problem.seed, 0, wanted), 0, problem.width, size)
+    image = spectral.subspace_iteration(multiply, start, PASSES).image
+    values = np.linalg.eigvalsh(image.T @ image)[::-1].clip(0) ** 0.25
+    above_noise = values - values[min(wanted + 1, size - 1)]
+    count = np.count_nonzero(above_noise[:wanted] >= STANDS_OUT * above_noise[0])
+    return spectral.orthonormal(image)[:, :count].astype(float)
 
 
 def _residuals(block: Block, rows: Array, basis: Array, offset: float, link: Link) -> tuple[Array, float]:
-    scores = np.full(block.size, offset, float if basis.size else np.float32)
-    if basis.size:
-        scores += products.scores(pad(rows, float), pad(basis, float), block.rows, block.columns)
-    slopes = links.slopes(block, link, scores, scores[:0])[0].astype(np.float32)
-    return slopes * np.repeat(1 / np.sqrt(block.counts + 1, dtype=np.float32), block.counts), float(slopes @ slopes)
+    """The slope of each entry's log-likelihood, and their sum of squares."""
+    scores = points.scores(block, rows, basis) + offset if basis.size else np.full(block.size, offset, np.float32)
+    slopes = links.slopes(block, link, scores)[0].astype(np.float32)
+    return slopes, float(slopes @ slopes)

@@ -1,0 +1,32 @@
+"""What the indices and levels in blocks stand for.
+
+Blocks are cut along the longer side, and inside a fit that side is called the rows. `transposed` says whether it is
+the user's columns. Public names always use the user's orientation.
+"""
+
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from .levels import Levels
+
+T = TypeVar("T")
+
+
+class Labels(NamedTuple):
+    long_ids: np.ndarray  # int64, or objects that are str
+    short_ids: np.ndarray
+    transposed: bool
+    levels: Levels
+
+    @property
+    def row_ids(self) -> np.ndarray:
+        return self.short_ids if self.transposed else self.long_ids
+
+    @property
+    def column_ids(self) -> np.ndarray:
+        return self.long_ids if self.transposed else self.short_ids
+
+    def orient(self, a: T, b: T) -> tuple[T, T]:
+        """Swap a pair between the user's order and ours."""
+        return (b, a) if self.transposed else (a, b)

@@ -1,0 +1,81 @@
+"""A store's arrays and metadata by name, as docs/formats.md specifies them."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from qmc_dask.parallel.runners import Runner
+from qmc_dask.store import groups
+from qmc_dask.store.groups import Draft, Stored
+
+from .chunks import PARTS, Chunk, StoredChunk, chunk_name, entries_of
+from .labels import Labels
+from .levels import Levels
+from .tally import Tally
+
+
+def write(draft: Draft, labels: Labels, tally: Tally, chunks: Sequence[Chunk], notes: dict[str, Any]) -> Stored:
+    """Publish a draft into which the chunks have been written."""
+    arrays = {
+        "long_ids": labels.long_ids,
+        "short_ids": labels.short_ids,
+        "long_counts": tally.long_counts,
+        "short_counts": tally.short_counts,
+    }
+    jobs = ((draft.folder, name, array) for name, array in arrays.items())
+    draft.entries |= dict(zip(arrays, Runner().each(groups.write_array, jobs), strict=True))  # Each waits for the disk.
+    for chunk in chunks:
+        assert isinstance(chunk, StoredChunk)
+        draft.entries |= {f"{chunk.name}.{part}": entry for part, entry in chunk.entries.items()}
+    meta = {
+        "transposed": labels.transposed,
+        "levels": labels.levels.tolist(),
+        "text_levels": labels.levels.are_words,
+        "declared": labels.levels.declared,
+        "level_counts": tally.level_counts.tolist(),
+        "chunk_rows": [*(chunk.first for chunk in chunks), len(labels.long_ids)],
+        "notes": notes,
+        "mean": tally.mean,
+        "deviation": tally.deviation,
+        "mean_weight": tally.mean_weight,
+    }
+    return draft.publish(meta)
+
+
+def read_levels(stored: Stored) -> Levels:
+    return Levels.of(stored.meta["levels"], stored.meta["declared"])
+
+
+def read_labels(stored: Stored) -> Labels:
+    return Labels(stored.read("long_ids"), stored.read("short_ids"), stored.meta["transposed"], read_levels(stored))
+
+
+def read_tally(stored: Stored) -> Tally:
+    return Tally(
+        long_counts=stored.read("long_counts"),
+        short_counts=stored.read("short_counts"),
+        level_counts=np.array(stored.meta["level_counts"], np.int64),
+        mean=stored.meta["mean"],
+        deviation=stored.meta["deviation"],
+        mean_weight=stored.meta["mean_weight"],
+    )
+
+
+def stored_chunks(stored: Stored, labels: Labels, tally: Tally) -> tuple[StoredChunk, ...]:
+    def chunk(name: str, start: int, stop: int) -> StoredChunk:
+        entries = {part: stored.entries[key] for part in PARTS if (key := f"{name}.{part}") in stored.entries}
+        counts = tally.long_counts[start:stop]
+        return StoredChunk(stored.folder, name, entries, start, counts, len(labels.short_ids), len(labels.levels))
+
+    return tuple(chunk(chunk_name(k), *span) for k, span in enumerate(pairwise(stored.meta["chunk_rows"])))
+
+
+def fingerprint(labels: Labels, tally: Tally, chunks: Sequence[Chunk]) -> str:
+    """A digest of the ids and entries. Checkpoints store it, so the text that is digested never changes."""
+    arrays = labels.long_ids, labels.short_ids, labels.levels.values, tally.long_counts
+    entries = [*map(groups.Entry.of, arrays), *(entry for chunk in chunks for entry in entries_of(chunk))]
+    listed = ", ".join(f"Entry(shape={x.shape}, dtype='{x.dtype}', crc32={x.crc32})" for x in entries)
+    return hashlib.sha256(f"[{listed}]".encode()).hexdigest()

@@ -1,0 +1,85 @@
+"""Entries as they were read: a row id, a column id and a value each, in the order of the input."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qmc_dask.kernels import assembly
+
+from . import ids
+from .cells import Coded
+
+
+class Triples(NamedTuple):
+    rows: Coded
+    columns: Coded
+    values: Coded  # Floats. A word is its place among the levels.
+    weights: np.ndarray | None = None  # float32
+    missing: int = 0  # Entries that were left out for want of a value.
+    numbered: int = 0  # Lines of a wide table that have numbers for ids. Those count from 0 in each piece.
+    fields: tuple[int, ...] = ()  # Where the items of a wide table without a header stand in its lines.
+    mirrored: int = 0  # Entries that a symmetric matrix implies, and does not list.
+
+    @property
+    def size(self) -> int:
+        return len(self.rows.codes)
+
+    @property
+    def weights_or_ones(self) -> np.ndarray:
+        return np.ones(self.size, np.float32) if self.weights is None else self.weights
+
+    def shifted(self, offset: int) -> "Triples":
+        """With numbered lines counting from `offset`."""
+        if not self.numbered:
+            return self
+        return self._replace(rows=Coded(self.rows.codes, self.rows.distinct + offset))
+
+    def where(self, keep: np.ndarray) -> "Triples":
+        """Only the marked entries. The others' ids remain among the distinct ones."""
+        return self._replace(
+            rows=self.rows.where(keep),
+            columns=self.columns.where(keep),
+            values=self.values.where(keep).trimmed(),
+            weights=None if self.weights is None else self.weights[keep],
+        )
+
+    def trimmed(self) -> "Triples":
+        """Without the ids that no entry has."""
+        return self._replace(rows=self.rows.trimmed(), columns=self.columns.trimmed())
+
+    def without_missing(self) -> "Triples":
+        """Drop and count the entries with no value or no weight."""
+        blank = np.isnan(self.values.distinct)
+        if not blank.any() and (self.weights is None or self.weights.all()):
+            return self
+        keep = ~assembly.take(blank, self.values.codes)
+        if self.weights is not None:
+            keep &= self.weights > 0
+        kept = self.where(keep)
+        return kept._replace(missing=self.missing + self.size - kept.size)
+
+
+def join(parts: list[Triples]) -> Triples:
+    """Consecutive triples as one."""
+    if len(parts) == 1:
+        return parts[0]
+    offsets = np.cumsum([0, *(part.numbered for part in parts)]).tolist()
+    is_weighted = any(part.weights is not None for part in parts)
+    return Triples(
+        rows=concatenate([part.shifted(offset).rows for part, offset in zip(parts, offsets, strict=False)]),
+        columns=concatenate([part.columns for part in parts]),
+        values=concatenate([part.values for part in parts]),
+        weights=np.concatenate([part.weights_or_ones for part in parts]) if is_weighted else None,
+        missing=sum(part.missing for part in parts),
+        numbered=offsets[-1],
+        fields=parts[0].fields if all(part.fields == parts[0].fields for part in parts) else (),
+        mirrored=sum(part.mirrored for part in parts),
+    )
+
+
+def concatenate(parts: list[Coded]) -> Coded:
+    if len(parts) == 1:
+        return parts[0]
+    offsets = np.cumsum([0, *(len(part.distinct) for part in parts)]).astype(np.uint32)
+    codes = np.concatenate([part.codes + offset for part, offset in zip(parts, offsets, strict=False)])
+    return Coded(codes, ids.concatenate([part.distinct for part in parts]))

@@ -1,0 +1,126 @@
+"""Which columns of a table hold its ids and values, and the reading of those columns."""
+
+import re
+import shlex
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from qmc_dask.data import ids
+from qmc_dask.data.cells import BadCell, Coded, as_column, matches
+from qmc_dask.data.triples import Triples, concatenate
+from qmc_dask.errors import InputError
+from qmc_dask.ingestion.options import Options
+from qmc_dask.ingestion.values import code_values, long_triples
+from qmc_dask.kernels import assembly
+
+_SUMMARY = "(?i)^((grand )?totals?|sum|mean|average|all):?$"
+_SUMMARY_FAULT = "{} looks like a summary of the other lines; delete it, or give --as-is"
+
+
+class Layout(NamedTuple):
+    """Positions of the columns that are read. A table is wide if it has `items`."""
+
+    names: list[str]
+    has_header: bool
+    row: int | None
+    column: int | None = None
+    value: int | None = None
+    weight: int | None = None
+    items: tuple[int, ...] = ()
+    guessed: tuple[str, ...] = ()  # The roles that went to a column for its position alone.
+
+    @property
+    def used(self) -> list[int]:
+        return sorted({k for k in (self.row, self.column, self.value, self.weight, *self.items) if k is not None})
+
+    @property
+    def item_ids(self) -> ids.Ids:
+        if not self.has_header:
+            return np.arange(len(self.items))
+        return ids.canonical(pa.array([self.names[k] for k in self.items], pa.string()))
+
+    def describe(self) -> str:
+        def show(k: int) -> str:
+            return repr(self.names[k]) if self.has_header else f"field {k + 1}"
+
+        header = "" if self.has_header else "no header, "
+        if self.items:
+            row = "rows numbered from 0" if self.row is None else f"row = {show(self.row)}"
+            return f"wide, {header}{row}, {len(self.items)} items from {show(self.items[0])} to {show(self.items[-1])}"
+        roles = [(role, getattr(self, role)) for role in ("row", "column", "value", "weight")]
+        return header + ", ".join(f"{role} = {show(k)}" for role, k in roles if k is not None)
+
+    def as_flags(self) -> str:
+        """The options that name a long table's columns just as they were taken."""
+        roles = [(role, getattr(self, role)) for role in ("row", "column", "value")]
+        return " ".join(f"--{role} {shlex.quote(self.names[k] or str(k + 1))}" for role, k in roles if k is not None)
+
+    def numbers_lines(self, options: Options) -> bool:
+        """Whether the rows are known by their lines' numbers, and not by ids."""
+        return self.row is None or options.by_line
+
+    def triples(self, field: Callable[[int], Any], options: Options) -> Triples:
+        """Read a table whose k-th column is ``field(k)``."""
+        return self._wide_triples(field, options) if self.items else self._long_triples(field, options)
+
+    def _long_triples(self, field: Callable[[int], Any], options: Options) -> Triples:
+        def cells(k: int | None) -> Any:
+            return None if k is None else as_column(field(k))
+
+        rows = cells(self.row)
+        if not (options.as_is or options.pairs) and isinstance(rows, pa.Array) and len(rows) > 1:
+            before, last = (str(cell).strip() for cell in rows[-2:].to_pylist())
+            if before != last and re.match(_SUMMARY, last):
+                raise BadCell(len(rows) - 1, _SUMMARY_FAULT.format(repr(last)))
+        return long_triples(rows, cells(self.column), cells(self.value), cells(self.weight), options)
+
+    def _wide_triples(self, field: Callable[[int], Any], options: Options) -> Triples:
+        values = self._values([as_column(field(k)) for k in self.items], options)
+        height = len(values.codes) // len(self.items)
+        rows = Coded(np.arange(height, dtype=np.uint32), np.arange(height))
+        if self.row is not None:
+            row_ids = ids.code_ids(field(self.row))
+            if not options.as_is and isinstance(row_ids.distinct, pa.Array):
+                row_ids.refuse(matches(row_ids.distinct, _SUMMARY), _SUMMARY_FAULT)
+            if not options.by_line:
+                rows = row_ids
+            elif "row" in self.guessed and len(ids.union([row_ids.distinct])) < height:
+                raise self.repeated_ids(self.describe())
+        present = np.flatnonzero(assembly.take(~np.isnan(values.distinct), values.codes)).astype(np.uint32)
+        items, lines = np.divmod(present, np.uint32(height))
+        return Triples(
+            rows=Coded(assembly.take(rows.codes, lines), rows.distinct),
+            columns=Coded(items, self.item_ids),
+            values=Coded(assembly.take(values.codes, present), values.distinct).trimmed(),
+            missing=len(values.codes) - len(present),
+            numbered=height if self.numbers_lines(options) else 0,
+            fields=() if self.has_header else self.items,
+        )
+
+    def repeated_ids(self, description: str) -> InputError:
+        """The error for a wide table whose column of ids was a guess, and a wrong one."""
+        assert self.row is not None
+        return InputError(
+            f"A column without a name was taken for the ids, but it repeats ({description}). If it only numbers the "
+            f"lines, give --drop {self.row + 1}; if it does hold ids, --row {self.row + 1}; and if the first line is "
+            "data, --no-header."
+        )
+
+    def _values(self, columns: list[Any], options: Options) -> Coded:
+        """The items' columns, end to end. Neighbours of one type are read together, as there may be thousands."""
+        parts, done, height = [], 0, len(columns[0])
+        for kind, group in groupby(columns, lambda x: x.type if isinstance(x, pa.Array) else x.dtype.str):
+            run = list(group)
+            try:
+                parts.append(code_values((np.concatenate if isinstance(kind, str) else pa.chunked_array)(run), options))
+            except BadCell as fault:
+                name = self.names[self.items[done + fault.position // height]]
+                advice = f"If that column is not an item, give {options.advise('drop', [name])}"
+                reason = f"in column {name!r}, {fault.reason}" + ("" if options.refused else f". {advice}")
+                raise BadCell(fault.position % height, reason) from None
+            done += len(run)
+        return concatenate(parts)

@@ -1,0 +1,122 @@
+"""The completed matrix: factors with their ids and levels. That is all that predictions need of a model."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from qmc_dask.data.cells import Coded
+from qmc_dask.data.ids import Index
+from qmc_dask.data.levels import Levels
+from qmc_dask.errors import InputError
+from qmc_dask.factors import Factors
+from qmc_dask.ingestion.options import Options, folded
+from qmc_dask.kernels import assembly
+from qmc_dask.kernels.vectors import Array
+from qmc_dask.likelihoods.base import Forecast
+from qmc_dask.likelihoods.choice import family_of
+
+from .axes import Axis
+
+
+class Entries(NamedTuple):
+    """Some entries of a matrix, by their indices in its factors. Index −1 is an unknown id."""
+
+    factors: Factors
+    levels: Levels
+    rows: Array
+    columns: Array
+
+    def part(self, some: slice) -> "Entries":
+        return self._replace(rows=self.rows[some], columns=self.columns[some])
+
+    def latent(self) -> Array:
+        return self.factors.latent(self.rows, self.columns)
+
+    def latent_deviations(self) -> Array:
+        return self.factors.latent_deviations(self.rows, self.columns)
+
+    def forecast(self) -> Forecast:
+        link = self.factors.link
+        return family_of(link).forecast(link, self.levels, *self.factors.predictive(self.rows, self.columns))
+
+    def predictions(self) -> Array:
+        return self.forecast().typical()
+
+    def probabilities(self) -> Array:
+        return self.forecast().probabilities()
+
+    def fills(self, expected: bool) -> Array:
+        """What goes into a table's blanks: the predictions, or else values that an entry can take."""
+        return self.predictions() if expected else self.forecast().median()
+
+
+@dataclass(frozen=True, eq=False)
+class CompletedMatrix:
+    """In the user's orientation."""
+
+    rows: Axis
+    columns: Axis
+    base: Factors  # Before any folding in.
+    levels: Levels
+
+    @classmethod
+    def of(cls, row_ids: Array, column_ids: Array, factors: Factors, levels: Levels) -> "CompletedMatrix":
+        return cls(Axis(Index(row_ids), factors.rows), Axis(Index(column_ids), factors.columns), factors, levels)
+
+    @property
+    def factors(self) -> Factors:
+        return self.base._replace(rows=self.rows.whole, columns=self.columns.whole)
+
+    def entries(self, rows: Array, columns: Array) -> Entries:
+        """By position."""
+        return Entries(self.factors, self.levels, rows, columns)
+
+    def locate(self, rows: Coded, columns: Coded) -> tuple[Entries, Array]:
+        """The entries at these pairs of ids, and whether both ids of each are known."""
+        row_places, column_places = self.rows.find(rows.distinct), self.columns.find(columns.distinct)
+        known = assembly.take(row_places >= 0, rows.codes) & assembly.take(column_places >= 0, columns.codes)
+        (row_side, i), (column_side, j) = self.rows.view(row_places), self.columns.view(column_places)
+        factors = self.base._replace(rows=row_side, columns=column_side)
+        return Entries(factors, self.levels, assembly.take(i, rows.codes), assembly.take(j, columns.codes)), known
+
+    def require_levels(self, what: str) -> None:
+        if not self.levels:
+            raise InputError(f"{what} need levels, but this model is Gaussian. Fit with likelihood='probit' for them.")
+
+    def reading(self, given: dict[str, Any]) -> Options:
+        """The user's options for reading data, which must use these levels."""
+        if not given:
+            return self._reading
+        options, own = Options.from_keywords(given), self._reading
+        if options.declared and (self.levels or options.declared.are_words) and _spelled(options) != _spelled(own):
+            scale = f"the levels {self.levels}" if self.levels else "no levels"
+            raise InputError(f"The model has {scale}, by which all its data is read. Leave --levels out.")
+        return replace(options, levels=own.levels if self.levels else options.levels, as_is=given.get("as_is", True))
+
+    @cached_property
+    def _reading(self) -> Options:
+        return reading_with(self.levels)
+
+
+def reading_with(levels: Levels) -> Options:
+    """Options for data on a model's scale, which leaves no value in doubt."""
+    return Options(levels=levels.values_or_none, as_is=True)
+
+
+def as_observed(values: Coded, levels: Levels) -> Array:
+    """Values that were read with these levels, as a block would hold them."""
+    return levels.encode(values.distinct)[values.codes]
+
+
+def warn_if_mostly_unknown(unknown: int, total: int) -> None:
+    if 2 * unknown > total:
+        warnings.warn(
+            f"{unknown:,} of {total:,} pairs have an id that the model does not know, and get only the prior's "
+            "prediction. Are rows and columns swapped, or the ids written differently?",
+            stacklevel=4,
+        )
+
+
+def _spelled(options: Options) -> list[str]:
+    return [folded(str(level)) for level in options.declared.tolist()]

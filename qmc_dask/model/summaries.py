@@ -1,0 +1,58 @@
+"""A model's factors as users see them, and what they say about the matrix as a whole."""
+
+import numpy as np
+
+from qmc_dask.factors import Factors, Side
+from qmc_dask.kernels.vectors import Array
+
+SUPPORTED = 0.02  # The share of a dimension's variance that the data must have pinned down.
+
+
+def row_factors(factors: Factors) -> Array:
+    """In the user's units. Any shift of all scores goes into the rows' biases, or else into one more lane."""
+    means, shift = factors.rows.means[:-1, : factors.lanes], _shift(factors)
+    if factors.link.unit == 1 and not shift:
+        return means
+    scaled = means.astype(float) * factors.link.unit
+    if factors.is_bayesian:
+        scaled[:, factors.columns.prior.precision.diagonal() == 0] += shift
+    elif shift:
+        scaled = np.column_stack([scaled, np.full(len(means), shift)])
+    return _frozen(scaled)
+
+
+def column_factors(factors: Factors) -> Array:
+    means = factors.columns.means[:-1, : factors.lanes]
+    if factors.is_bayesian or not _shift(factors):
+        return means
+    return _frozen(np.column_stack([means, np.ones(len(means))]))
+
+
+def spectrum(factors: Factors) -> Array:
+    rows, columns = (side.means[:-1, : factors.rank] for side in (factors.rows, factors.columns))
+    squares = np.linalg.eigvals((rows.T @ rows / len(rows)).astype(float) @ (columns.T @ columns / len(columns))).real
+    return np.sqrt(np.sort(squares)[::-1].clip(0)) * factors.link.unit
+
+
+def effective_rank(factors: Factors) -> int:
+    if not factors.is_bayesian:
+        values = spectrum(factors)
+        return int(np.count_nonzero(values > 1e-6 * values[0]))
+    reliability = _reliability(factors.rows, factors.rank) * _reliability(factors.columns, factors.rank)
+    return int(np.count_nonzero(reliability > SUPPORTED))
+
+
+def _reliability(side: Side, rank: int) -> Array:
+    """The share of each dimension's variance that lies in the posterior means."""
+    assert side.variances is not None
+    explained = side.means[:-1, :rank].var(axis=0)
+    return explained / (explained + side.variances[:-1, :rank].mean(axis=0))
+
+
+def _shift(factors: Factors) -> float:
+    return factors.link.centre + factors.link.unit * factors.offset
+
+
+def _frozen(array: Array) -> Array:
+    array.flags.writeable = False
+    return array

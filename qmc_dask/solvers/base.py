@@ -1,0 +1,68 @@
+"""What a solver must provide."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from qmc_dask.data.observations import Observations
+from qmc_dask.errors import InputError
+from qmc_dask.factors import Factors
+from qmc_dask.kernels.vectors import padded
+
+from .fields import Field
+from .problem import Problem
+
+
+class Report(NamedTuple):
+    """What one iteration tells the loop."""
+
+    record: dict[str, Any]  # A line of the history, with at least the loss per observation.
+    converged: str = ""  # The reason, if there is no need to go on.
+    usable: bool = True  # False while the state is only warming up, and should not be judged by validation.
+
+
+class Footprint(NamedTuple):
+    """Bytes of a solver's state."""
+
+    per_row: float
+    per_column: float  # In each task, and on the driver.
+    per_observation: float = 0.0
+
+
+@dataclass(frozen=True)
+class Solver:
+    """A solver's options, which never change. All that does is in its state, which `start` makes and `step` replaces.
+
+    A state is a NamedTuple. Any of its fields that has an entry for each row is a `Blocks`, and stays with the tasks.
+    """
+
+    name: ClassVar[str]
+    schema: ClassVar[Field]  # How a checkpoint holds the state.
+    tol: ClassVar[float]
+    prefers_levels: ClassVar[bool] = True  # Whether a few distinct numbers are taken for ordered levels by default.
+    patience: ClassVar[int] = 10  # Iterations without a better validation loss before stopping.
+    copies: ClassVar[int] = 1  # Of the observations, when they stay in memory.
+
+    def max_iter(self, data: Observations) -> int:
+        return 200
+
+    def choose_rank(self, data: Observations) -> int:
+        raise InputError(
+            f"The {self.name} solver needs a rank. Give one, or use the default solver, which chooses its own."
+        )
+
+    def footprint(self, data: Observations, rank: int) -> Footprint:
+        """By which a fit decides whether to stream. The default is four copies of the factors in float64."""
+        return Footprint(per_row=32 * padded(rank, float), per_column=32 * padded(rank, float))
+
+    def check(self, problem: Problem) -> None:
+        """Refuse a problem that this solver cannot take, before any work is done."""
+
+    def start(self, problem: Problem) -> Any:
+        raise NotImplementedError
+
+    def step(self, problem: Problem, state: Any, iteration: int) -> tuple[Any, Report]:
+        """The state after one more iteration. They count from 1."""
+        raise NotImplementedError
+
+    def factors(self, problem: Problem, state: Any) -> Factors:
+        raise NotImplementedError

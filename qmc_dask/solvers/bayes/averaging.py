@@ -1,0 +1,87 @@
+"""The running mean and variance of the sampler's draws.
+
+Draws drift in rotation and scale, so each is put into a common basis before it is averaged.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qmc_dask.kernels.gibbs import Draw
+from qmc_dask.kernels.links import Link
+from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Posterior
+from qmc_dask.kernels.vectors import Array
+from qmc_dask.likelihoods.base import Likelihood
+from qmc_dask.solvers.problem import Problem
+
+from .basis import ChangeOfBasis, canonical, padded_product
+from .priors import Prior
+
+
+class Chain(NamedTuple):
+    """One side: its current draw and prior, and their averages in the common basis."""
+
+    draw: Draw
+    prior: Prior
+    average: Posterior
+    average_prior: Prior
+
+    def including_draw(self, change: Array, share: float) -> "Chain":
+        """With the current draw, after this change of basis, given `share` of the averages."""
+        deviation = padded_product(self.draw.factors, change) - self.average.means
+        average = Posterior(
+            means=self.average.means + share * deviation,
+            variances=(1 - share) * (self.average.variances + share * deviation**2),
+            scales=_blend(self.average.scales, self.draw.scales, share),
+        )
+        old, new = self.average_prior, self.prior.in_basis(change)
+        prior = new._replace(
+            weights=_blend(old.weights, new.weights, share), covariance=_blend(old.covariance, new.covariance, share)
+        )
+        if new.has_scales:  # The variance of the squared scales is 1 / shape.
+            prior = prior._replace(scale_shape=1 / _blend(1 / old.scale_shape, 1 / new.scale_shape, share))
+        return self._replace(average=average, average_prior=prior)
+
+
+def common_basis(
+    problem: Problem, rows: Chain, columns: Chain, row_moments: Array, column_moments: Array
+) -> ChangeOfBasis:
+    """The canonical basis of the current draw, rotated onto the running mean as in Procrustes' problem."""
+    rank, change = problem.rank, canonical(row_moments, column_moments)
+    overlap = _overlap(rows, change.rows, problem.row_counts) + _overlap(columns, change.columns, problem.column_counts)
+    left, _, right = np.linalg.svd(overlap)
+    for matrix in change:
+        matrix[:, :rank] = matrix[:, :rank] @ left @ right
+    return change
+
+
+def centred(
+    likelihood: Likelihood, link: Link, change: ChangeOfBasis, column_moments: Array
+) -> tuple[Link, ChangeOfBasis]:
+    """Learned thresholds and the mean score drift together, which is no uncertainty. Take the drift out."""
+    mean_score = column_moments[ROW_BIAS] @ change.columns[:, COLUMN_BIAS] / column_moments[ROW_BIAS, ROW_BIAS]
+    if (shifted := likelihood.recentred(link, mean_score)) is None:
+        return link, change
+    columns = change.columns.copy()
+    columns[ROW_BIAS, COLUMN_BIAS] -= mean_score
+    return shifted, change._replace(columns=columns)
+
+
+def blended_link(average: Link, drawn: Link, share: float) -> Link:
+    return drawn._replace(
+        lower=_blend(average.lower, drawn.lower, share),
+        upper=_blend(average.upper, drawn.upper, share),
+        unit=_blend(average.unit, drawn.unit, share),
+        inverse_noise=_blend(average.inverse_noise, drawn.inverse_noise, share),
+    )
+
+
+def _overlap(chain: Chain, change: Array, counts: Array) -> Array:
+    """Σ count · draw ⊗ average, without the biases."""
+    lanes, rank = len(change), len(change) - 2
+    cross = (chain.draw.factors * counts.astype(np.float32)[:, None]).T @ chain.average.means
+    return change[:, :rank].T @ cross[:lanes, :rank]
+
+
+def _blend(old: Any, new: Any, share: float) -> Any:
+    return old + share * (new - old)

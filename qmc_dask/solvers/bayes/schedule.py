@@ -1,0 +1,54 @@
+"""What the variational solver does in which iteration. Each part waits until the factors are ready for it."""
+
+from typing import NamedTuple
+
+LINK_FROM = 2  # Before it, the residuals are those of the random start.
+PRIORS_FROM = 3  # Priors that are learned from the random start switch lanes off which the data would have used.
+SCALES_FROM = 7
+SCALES_UNTIL = 12  # Left to run, the scales reward whichever rows the factors have overfitted.
+FEATURES_FROM = 9  # They cost three rounds, which a short fit is spared.
+WARM_START_AGE = FEATURES_FROM - 2  # A warm start needs two iterations to find its feet.
+WINDOW = 6  # Iterations over which the loss must have settled.
+
+# While the factors grow every step falls short. Longer ones, and some momentum, nearly halve the iterations.
+GROWING = range(2, 6)
+OVER_RELAXATION = 1.35
+MOMENTUM = 0.2
+
+# The noise shrinks by degrees, or spare lanes would settle on the largest rows for good.
+SLOW_ANNEALING, FAST_ANNEALING = 1.1, 1.3  # The most by which the inverse noise grows in an iteration.
+FORMED = 100  # The inverse noise past which the factors have their shape, and only gain digits.
+MOST_INVERSE_NOISE = 1e5  # Float32 cannot resolve less noise, and a fit of noiseless data would never stop.
+
+
+class Phase(NamedTuple):
+    has_moments: bool  # Whether the state's moments come from a pass over the data.
+    over_relaxation: float  # A factor on every step.
+    momentum: float  # The share of its last step that a column repeats.
+    learns_link: bool
+    learns_priors: bool
+    has_scales: bool
+    learns_scales: bool
+    has_features: bool
+    may_stop: bool  # Whether every part has had its turn.
+
+
+def phase_at(age: int, wants_scales: bool, wants_features: bool) -> Phase:
+    """`age` is the number of the iteration, counting those that a warm start is worth."""
+    return Phase(
+        has_moments=age > 1,
+        over_relaxation=OVER_RELAXATION if age in GROWING else 1.0,
+        momentum=MOMENTUM if age in GROWING else 0.0,
+        learns_link=age >= LINK_FROM,
+        learns_priors=age >= PRIORS_FROM,
+        has_scales=wants_scales and age >= SCALES_FROM,
+        learns_scales=wants_scales and SCALES_FROM <= age <= SCALES_UNTIL,
+        has_features=wants_features and age >= FEATURES_FROM,
+        may_stop=age >= FEATURES_FROM + WINDOW,
+    )
+
+
+def annealed(inverse_noise: float, wanted: float) -> float:
+    """The next inverse noise on the way to the one that is wanted."""
+    limit = SLOW_ANNEALING if inverse_noise < FORMED else FAST_ANNEALING
+    return min(wanted, limit * inverse_noise, MOST_INVERSE_NOISE)

@@ -1,0 +1,13 @@
+"""How checkpoints hold the records that both Bayesian solvers use. The quoted names never change."""
+
+from qmc_dask.kernels.variational import Posterior
+from qmc_dask.solvers.fields import Maybe, Record
+
+from .features import Features
+from .priors import Prior
+
+POSTERIOR = Record(Posterior, means="means", variances="variances", scales="scales")
+PRIOR = Record(Prior, weights="weights", weight_variances="strengths", covariance="covariance", scale_shape="shape")
+FEATURES = Maybe(
+    Record(Features, basis="basis", row_map="row_map", column_features="column_features", column_map="column_map")
+)

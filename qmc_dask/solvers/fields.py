@@ -1,0 +1,156 @@
+"""The parts from which schemas are written.
+
+A schema gives each array and number of a record the name under which it is stored. So a field can be renamed, moved
+or regrouped in memory, and stored models and checkpoints never notice. The names are listed in docs/formats.md.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from qmc_dask.kernels.vectors import Array
+from qmc_dask.parallel.records import join_rows
+from qmc_dask.store.groups import Draft, Stored
+
+Named: TypeAlias = Iterator[tuple[str, Any]]
+_EMPTY = np.empty((0, 0), np.float32)
+
+
+class Source(NamedTuple):
+    get: Callable[[str], Any]  # An array or a number, by its stored name.
+    spread: Callable[[Any], Any] | None = None  # Cuts joined rows into `Blocks`.
+
+
+class Field:
+    """Its methods take the `prefix` of the record that it belongs to."""
+
+    def names(self, prefix: str) -> list[str]:
+        raise NotImplementedError
+
+    def flatten(self, value: Any, prefix: str) -> Named:
+        raise NotImplementedError
+
+    def restore(self, source: Source, prefix: str) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Value(Field):
+    """An array, a number or a truth value."""
+
+    name: str
+    codes: Mapping[Any, Any] = field(default_factory=dict)  # For a number: any values that are stored as others.
+
+    def names(self, prefix: str) -> list[str]:
+        return [f"{prefix}.{self.name}"]
+
+    def flatten(self, value: Any, prefix: str) -> Named:
+        yield f"{prefix}.{self.name}", self.codes.get(value, value) if self.codes else value
+
+    def restore(self, source: Source, prefix: str) -> Any:
+        stored = source.get(f"{prefix}.{self.name}")
+        return next((value for value, code in self.codes.items() if code == stored), stored)
+
+
+class Record(Field):
+    """A NamedTuple, with a keyword for each of its fields. Text is short for a `Value` of that name.
+
+    `unused` names arrays that the format has and the record does not. They are stored empty.
+    """
+
+    def __init__(self, make: Callable[..., Any], /, unused: Sequence[str] = (), **parts: Field | str) -> None:
+        self.make, self.unused = make, unused
+        self.parts = {key: Value(part) if isinstance(part, str) else part for key, part in parts.items()}
+
+    def names(self, prefix: str) -> list[str]:
+        parts = [*self.parts.values(), *map(Value, self.unused)]
+        return [name for part in parts for name in part.names(prefix)]
+
+    def flatten(self, value: Any, prefix: str) -> Named:
+        for key, part in self.parts.items():
+            yield from part.flatten(getattr(value, key), prefix)
+        for name in self.unused:
+            yield f"{prefix}.{name}", _EMPTY
+
+    def restore(self, source: Source, prefix: str) -> Any:
+        return self.make(**{key: part.restore(source, prefix) for key, part in self.parts.items()})
+
+
+@dataclass(frozen=True)
+class Under(Field):
+    """A field whose names all start with one more word."""
+
+    word: str
+    inner: Field
+
+    def names(self, prefix: str) -> list[str]:
+        return self.inner.names(f"{prefix}.{self.word}")
+
+    def flatten(self, value: Any, prefix: str) -> Named:
+        return self.inner.flatten(value, f"{prefix}.{self.word}")
+
+    def restore(self, source: Source, prefix: str) -> Any:
+        return self.inner.restore(source, f"{prefix}.{self.word}")
+
+
+@dataclass(frozen=True)
+class Maybe(Field):
+    """An array, or a record of arrays, that may be None. Its arrays are then stored empty, and the first one tells."""
+
+    inner: Field
+    fillers: Mapping[str, Array] = field(default_factory=dict)  # By name, any that are stored in place of empty ones.
+
+    def names(self, prefix: str) -> list[str]:
+        return self.inner.names(prefix)
+
+    def flatten(self, value: Any, prefix: str) -> Named:
+        if value is None:
+            return ((name, self.fillers.get(name.removeprefix(f"{prefix}."), _EMPTY)) for name in self.names(prefix))
+        return self.inner.flatten(value, prefix)
+
+    def restore(self, source: Source, prefix: str) -> Any:
+        value = self.inner.restore(source, prefix)
+        _, first = next(self.inner.flatten(value, prefix))
+        return value if len(first) else None
+
+
+@dataclass(frozen=True)
+class InBlocks(Field):
+    """`Blocks` of an array with a line for each row, or of a record of such. They are stored joined."""
+
+    inner: Field
+
+    def names(self, prefix: str) -> list[str]:
+        return self.inner.names(prefix)
+
+    def flatten(self, value: Any, prefix: str) -> Named:
+        pieces = [dict(self.inner.flatten(piece, prefix)) for piece in value.collect()]
+        for name in self.names(prefix):  # One at a time, so that no second copy of them all is held.
+            yield name, join_rows([piece[name] for piece in pieces])
+
+    def restore(self, source: Source, prefix: str) -> Any:
+        assert source.spread
+        return source.spread(self.inner.restore(source, prefix))
+
+
+def write(draft: Draft, named: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Write the arrays. The numbers are returned for the manifest, as text since some are infinite."""
+    numbers = {}
+    for name, value in named:
+        if isinstance(value, np.ndarray):
+            draft.write(name, value)
+        else:
+            numbers[name] = json.dumps(value.item() if isinstance(value, np.generic) else value)
+    return numbers
+
+
+def source_of(stored: Stored, spread: Callable[[Any], Any] | None = None) -> Source:
+    """The inverse of `write`, for a manifest that has its result as `numbers`."""
+
+    def get(name: str) -> Any:
+        return stored.read(name) if name in stored.entries else json.loads(stored.meta["numbers"][name])
+
+    return Source(get, spread)

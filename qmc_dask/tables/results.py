@@ -1,0 +1,87 @@
+"""Predictions and lists as CSV or Parquet, streamed."""
+
+import csv
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from qmc_dask.data import ids
+from qmc_dask.errors import InputError
+from qmc_dask.parallel.runners import Runner
+from qmc_dask.store import outputs
+from qmc_dask.store.locations import Location
+from qmc_dask.store.suffixes import PARQUET, WORKBOOKS, format_suffix
+
+_NOT_WRITTEN = (*WORKBOOKS, ".json", ".jsonl", ".ndjson", ".npy", ".npz", ".mtx", ".zarr", ".feather", ".arrow", ".lz4")
+
+
+def write_batches(batches: Iterable[dict[str, Any]], path: Location | None) -> None:
+    """Write columns of equal length, as Parquet or TSV if the path says so and otherwise as CSV."""
+    suffix = format_suffix(os.fspath(path or ""))
+    if suffix in _NOT_WRITTEN:
+        raise InputError(f"Results are not written as {suffix}. Name a .csv, .tsv or .parquet file.")
+    tables = (pa.table({name: _column(column) for name, column in batch.items()}) for batch in batches)
+    with outputs.open_file(path) as stream:
+        if suffix in PARQUET:
+            _write_parquet(tables, stream, outputs.local_folder(path))
+        else:
+            _write_csv(tables, stream, "\t" if suffix == ".tsv" else ",")
+
+
+def guarded(text: Any) -> Any:
+    """An apostrophe before any string that a spreadsheet could run as a formula. Our readers take it off."""
+    return pc.replace_substring_regex(text, f"^({ids.FORMULA})", r"'\1")
+
+
+def _column(column: Any) -> Any:
+    return ids.from_array(column) if hasattr(column, "dtype") else column
+
+
+def _write_parquet(tables: Iterator[Any], stream: Any, scratch_folder: str | None) -> None:
+    """Ids are whole numbers until one is text. If that comes late, what is written so far is written again."""
+    import pyarrow.parquet as pq
+
+    first = next(tables)
+    with tempfile.TemporaryFile(dir=scratch_folder) as scratch:
+        with pq.ParquetWriter(scratch, first.schema, write_page_checksum=True) as writer:
+            for table in chain([first], tables):
+                if (schema := _with_text_of(table.schema, first.schema)) != first.schema:
+                    break
+                writer.write_table(table.cast(schema))
+        if schema == first.schema:
+            scratch.seek(0)
+            shutil.copyfileobj(scratch, stream, 2**20)
+        else:
+            written = pq.ParquetFile(scratch)
+            again = (written.read_row_group(k).cast(schema) for k in range(written.num_row_groups))
+            _write_parquet(chain(again, [table], tables), stream, scratch_folder)
+
+
+def _with_text_of(other: Any, schema: Any) -> Any:
+    return pa.schema(theirs if theirs.type == pa.string() else own for own, theirs in zip(schema, other, strict=True))
+
+
+def _write_csv(tables: Iterator[Any], stream: Any, delimiter: str) -> None:
+    first, header = next(tables), io.StringIO()
+    names = guarded(pa.array(first.column_names)).to_pylist()
+    csv.writer(header, delimiter=delimiter, lineterminator="\n").writerow(names)
+    stream.write(header.getvalue().encode())
+    for text in Runner().each(_as_csv, ((table, delimiter) for table in chain([first], tables))):
+        stream.write(text)
+
+
+def _as_csv(table: Any, delimiter: str) -> Any:
+    import pyarrow.csv as arrow
+
+    columns = [guarded(column) if column.type == pa.string() else column for column in table.columns]
+    sink = pa.BufferOutputStream()
+    options = arrow.WriteOptions(include_header=False, delimiter=delimiter)
+    arrow.write_csv(pa.table(columns, table.column_names), sink, options)
+    return sink.getvalue()
