@@ -12,9 +12,8 @@ import qmc_dask
 from qmc_dask.parallel.clusters import local_cluster
 from qmc_dask.store.groups import Stored
 
-ANOTHER_PATH = (
-    0.06  # The variational solver's steps are not the release's, so it goes on from the same state otherwise.
-)
+# The variational solver's steps differ a little from the release's, so it goes on from the same state by another path.
+ANOTHER_PATH = 0.02
 
 
 @pytest.fixture(scope="module", params=["version-1"])

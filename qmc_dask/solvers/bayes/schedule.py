@@ -17,7 +17,7 @@ MOMENTUM = 0.2
 
 # The noise shrinks by degrees, or spare lanes would settle on the largest rows for good.
 SLOW_ANNEALING, FAST_ANNEALING = 1.1, 1.3  # The most by which the inverse noise grows in an iteration.
-FORMED = 100  # The inverse noise past which the factors have their shape, and only gain digits.
+FORMING, FORMED = 1.5, 100  # The inverse noise between which the factors take shape. Elsewhere, slowness is waste.
 MOST_INVERSE_NOISE = 1e5  # Float32 cannot resolve less noise, and a fit of noiseless data would never stop.
 
 
@@ -50,5 +50,5 @@ def phase_at(age: int, wants_scales: bool, wants_features: bool) -> Phase:
 
 def annealed(inverse_noise: float, wanted: float) -> float:
     """The next inverse noise on the way to the one that is wanted."""
-    limit = SLOW_ANNEALING if inverse_noise < FORMED else FAST_ANNEALING
+    limit = SLOW_ANNEALING if FORMING < inverse_noise < FORMED else FAST_ANNEALING
     return min(wanted, limit * inverse_noise, MOST_INVERSE_NOISE)

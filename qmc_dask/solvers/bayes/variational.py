@@ -247,10 +247,13 @@ def _in_basis(state: State, change: ChangeOfBasis) -> State:
 
 
 def _signal_to_noise(state: State) -> float:
-    """The mean square of a score without its biases, over the variance of the noise."""
+    """The scores' variance over the noise's.
+
+    The biases and what is not yet fitted count for 1. Without that, rows of very uneven size fail twice as often.
+    """
     rank, count = state.row_prior.lanes - 2, state.row_moments[COLUMN_BIAS, COLUMN_BIAS]
     signal = np.vdot(state.row_moments[:rank, :rank], state.column_moments[:rank, :rank]) / count**2
-    return float(signal * state.link.inverse_noise**2 / state.link.standard_variance)
+    return float((1 + signal) * state.link.inverse_noise**2 / state.link.standard_variance)
 
 
 def _next_link(problem: Problem, state: State, phase: Phase, left_out: ThresholdTerms, residuals: Array | None) -> Link:
