@@ -67,7 +67,7 @@ def sampling_graph(data: Any) -> SamplingGraph:
     vectors = np.column_stack([data.tally.short_counts, np.random.default_rng(0).standard_normal((width, 15))])
     bases, images, values = np.empty((width, 0)), np.empty((width, 0)), np.zeros(2)
     with serial_blas():
-        # Block Lanczos, which needs few rounds although σ₂ lies at the edge of a continuum.
+        # Block Lanczos, as at the edge of a continuum, where σ₂ lies, subspace iteration takes three times the rounds.
         while bases.shape[1] < min(width, 240):
             fresh = np.linalg.qr(np.hstack([bases, vectors]))[0][:, bases.shape[1] :]
             vectors = blocks.sum(_normal_product, fresh)[:, : fresh.shape[1]].astype(float)

@@ -9,7 +9,7 @@ import qmc_dask
 from qmc_dask import Gibbs, Variational, fit, synthetic
 from qmc_dask.kernels import gibbs, links
 from qmc_dask.kernels.block import Block
-from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, ColumnTerms, RowPrior
+from qmc_dask.kernels.variational import COLUMN_BIAS, PINNED_IN_ROWS, ROW_BIAS, ColumnTerms, RowPrior
 from qmc_dask.kernels.vectors import pad
 from qmc_dask.solvers.bayes import sides
 from qmc_dask.solvers.bayes.basis import canonical
@@ -139,14 +139,14 @@ def side_from_known_prior(n=20_000):
 @pytest.mark.parametrize("sampling", [False, True], ids=["learn", "draw"])
 def test_a_prior_is_recovered_from_its_rows(sampling):
     (features, factors, scales, truth), rng = side_from_known_prior(), np.random.default_rng(1)
-    prior = Prior.initial(np.full(4, 0.1), pinned=COLUMN_BIAS, bias=0.0).with_features(3).with_scales()
+    prior = Prior.initial(np.full(4, 0.1), pinned=PINNED_IN_ROWS, bias=0.0).with_features(3).with_scales()
     for _ in range(8):
         moments = prior.at(features, np.full(len(factors), 10**6)).moments(factors, scales)
         prior = prior.draw(moments, 2.0, rng) if sampling else prior.learn(moments)
-    np.testing.assert_allclose(prior.weights, truth.weights, atol=0.03)
+    np.testing.assert_allclose(prior.coefficients, truth.coefficients, atol=0.03)
     np.testing.assert_allclose(prior.covariance, truth.covariance, atol=0.03)
     assert prior.scale_shape == pytest.approx(truth.scale_shape, rel=0.06)
-    assert (prior.weight_variances[2, :3] < 0.01 * prior.weight_variances[1, :3]).all()
+    assert (prior.coefficient_variances[2, :3] < 0.01 * prior.coefficient_variances[1, :3]).all()
 
 
 def test_a_learned_covariance_includes_the_rows_variances():

@@ -15,6 +15,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from conftest import QUICK, SOLVERS, identical, python
+from hypothesis import given
+from hypothesis import strategies as st
 
 import qmc_dask
 
@@ -339,3 +341,23 @@ def test_complete_fills_a_respondent_without_answers_and_names_an_empty_line(cli
     with pytest.warns(UserWarning, match="lines of empty cells"):
         qmc_dask.complete("in.csv", "out.csv", drop="age", solver="variational")
     assert re.fullmatch(r"a,b,age\n1,2,30\n\d,\d,41\n,,\n2,3,52\n3,1,28\n,,\n", Path("out.csv").read_text())
+
+
+@given(
+    st.lists(st.sampled_from(["", "# a note", "# a,b,c,d,e,f,g", ",,,,,,"]), min_size=12, max_size=12), st.booleans()
+)
+def test_complete_fills_the_right_lines_among_comments_and_empty_ones(tmp_path_factory, others, ends_in_crlf):
+    """Each respondent gives one answer throughout, so a fill that went to another line would show."""
+    answers = [(k, 1 + k % 2 * 4) for k in range(36)]
+    path, end = tmp_path_factory.mktemp("lines") / "in.csv", "\r\n" if ends_in_crlf else "\n"
+
+    def text(blank):
+        lines = ["id,a,b,c,d,e,f"]
+        for k, answer in answers:
+            lines.append(",".join([f"p{k}", *(blank or str(answer) if j == k % 7 else str(answer) for j in range(6))]))
+            lines += [others[k // 3]] if k % 3 == 0 else []
+        return end.join(lines) + end
+
+    path.write_bytes(text("NA").encode())
+    qmc_dask.complete(path, path.with_name("out.csv"), solver="variational", rank=1, max_iter=5, levels=[1, 5])
+    assert path.with_name("out.csv").read_bytes().decode() == text(None)

@@ -170,6 +170,11 @@ def test_each_header_rule_is_the_first_to_decide_its_example(rule):
     assert next(filter(decides, RULES)) is rule
 
 
+def test_a_wide_header_with_too_many_names(read):
+    with pytest.raises(InputError, match="4 names, but the lines have 3 fields"):
+        read("My table\n,0,1,2\n1,2,NA\n2,3,2\n", wide=True)
+
+
 def test_ids_may_start_like_a_comment(read):
     assert triples(read("# A note\n#1,a,3\n2,a,5\n")) == {("#1", "a"): 3, ("2", "a"): 5}
 

@@ -13,7 +13,7 @@ from qmc_dask.parallel.clusters import local_cluster
 from qmc_dask.store.groups import Stored
 
 # The variational solver's steps differ a little from the release's, so it goes on from the same state by another path.
-ANOTHER_PATH = 0.02
+ANOTHER_PATH = 0.03
 
 
 @pytest.fixture(scope="module", params=["version-1"])

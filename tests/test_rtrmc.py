@@ -112,3 +112,22 @@ def test_truncated_cg(seed, least_eigenvalue, radius):
         steepest = -gradient / metric / np.sqrt(gradient**2 @ (1 / metric))
         assert step.length == radius
         assert step.decrease >= max(decrease(t * steepest) for t in np.linspace(0, radius, 50)) - 1e-12
+
+
+def test_a_loose_tolerance_still_finds_every_dimension():
+    data, truth = synthetic.low_rank(500, 400, 6, oversampling=6, noise=0.01, condition=30)
+    model = fit(data, rank=6, solver="rtrmc", tol=1e-3)
+    assert model.effective_rank == 6
+    assert truth.error(model.row_factors, model.column_factors) < 0.01
+
+
+@pytest.mark.parametrize(("lam", "weights"), [(2.0, [1.0]), (0.5, [0.01, 1.0])])
+def test_rows_are_optimal_where_the_penalty_outweighs_their_entries(lam, weights):
+    frame = synthetic.low_rank(60, 30, 2, p=0.6, noise=0.1).data.to_frame()
+    rows, columns, weight = frame["row"], frame["column"], np.array(weights)[frame["row"] % len(weights)]
+    model = fit((rows, columns, frame["value"], weight), rank=2, solver=RTRMC(lam=lam))
+    basis, offset = model.column_factors[:, :2], model.row_factors[0, 2]
+    slopes = lam**2 * model.row_factors[:, :2] @ basis.T
+    slopes[rows, columns] = weight / weight.mean() * (model.latent(rows, columns) - frame["value"])
+    assert offset == pytest.approx(frame["value"].mean(), abs=0.2)
+    np.testing.assert_allclose(slopes @ basis, 0, atol=1e-4)

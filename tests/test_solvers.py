@@ -133,7 +133,7 @@ def test_a_checkpoint_outlives_a_new_option(parts, tmp_path):
 @pytest.mark.parametrize("window", [6, 11])
 def test_settling(fall, window, settled):
     losses = 100 - fall * np.arange(window)
-    assert settling.has_settled(losses, window, tol=1.0) == settled
+    assert settling.has_settled(losses, window, tol=1.0, rise=10) == settled
     assert not settling.has_settled(losses[1:], window, tol=1.0)
 
 

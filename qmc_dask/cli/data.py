@@ -49,7 +49,8 @@ def info(path: str, as_json: bool, graph: bool, **given: Any) -> None:
     facts = data.summary()
     if graph and data.n_observations:
         found = theory.sampling_graph(data)
-        facts |= {name: getattr(found, name) for name in found._fields[2:]} | {"sampling": found.verdict}
+        names = "sigma_1", "sigma_2", "components", "empty_rows", "empty_columns"
+        facts |= {name: getattr(found, name) for name in names} | {"sampling": found.verdict}
     options.show(facts, as_json)
 
 

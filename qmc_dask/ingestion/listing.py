@@ -105,5 +105,6 @@ def _list_local(matches: list[str], root: str) -> dict[str, int]:
 
 
 def _partition(path: str) -> tuple[tuple[str, str], ...]:
+    """Hive's ``name=value/`` folders. `pyarrow.dataset` parses them too, but it imports pandas to do so."""
     pairs = re.findall(r"([^/=]+)=([^/]*)/", path)
     return tuple((unquote(name), unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "")) for name, value in pairs)

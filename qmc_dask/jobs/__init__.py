@@ -93,6 +93,7 @@ def submit(
 def status(job: Location, wait: bool = False, timeout: float | None = None) -> dict[str, Any]:
     """A job's state (queued, running, done, failed, cancelled or lost) and progress, from its folder.
 
+    A job that has stayed queued is lost if nothing listens at its scheduler's address.
     With `wait`, return when it is no longer queued or running, or after `timeout` seconds.
     """
     if timeout is not None and not wait:

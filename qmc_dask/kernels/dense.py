@@ -8,7 +8,7 @@ import numpy as np
 from .jit import inline, kernel, routine
 from .rows import dot
 from .special import log
-from .vectors import Array, aligned, any_above, lanes, load, padded, store, total, zeros
+from .vectors import Array, aligned, any_above, load, padded, simd_width, store, total, zeros
 
 TILE_HEIGHT, TILE_WIDTH = 96, 512  # A tile of float64 stays within the second-level cache.
 PANELS = 96  # As do so many panels.
@@ -67,7 +67,7 @@ def barrier(left: Array, right: Array) -> Barrier:
 @kernel
 def _barrier(tile: Array, row_squares: Array, column_squares: Array) -> float:
     """Replace scores by the barrier's slopes. Logarithms and divisions are slow, so entries share them."""
-    step, logs, least = lanes(tile), zeros(tile), zeros(tile) + 1.0
+    step, logs, least = simd_width(tile), zeros(tile), zeros(tile) + 1.0
     for i in range(len(tile)):
         squares = zeros(tile)
         for first in range(0, tile.shape[1], 16 * step):
@@ -125,7 +125,7 @@ def keep_best(left: Array, right: Array, hidden: Array, scores: Array, columns: 
 
     Four rows meet one panel in registers, so that a score is stored only if it could enter a heap.
     """
-    last, step = len(left) - 1, lanes(left)
+    last, step = len(left) - 1, simd_width(left)
     for first in range(0, len(right), PANELS):
         for i in range(0, len(left), 4):
             rows = (i, min(i + 1, last), min(i + 2, last), min(i + 3, last))

@@ -26,10 +26,10 @@ from .links import (
     workspace,
 )
 from .random import fill_normal, gamma, stream, uniform
-from .rows import assign, axpy, combine, dots, gather, gram, transform, whiten
+from .rows import assign, axpy, combine, dots, gather, gram, room_for_gram, transform, whiten
 from .special import LOG_ROOT_2_PI, ROOT_2_PI, exp, log, mills, quantile
 from .variational import RowPrior
-from .vectors import Array, Vector, aligned, lanes, load, positive, store, zeros
+from .vectors import Array, Vector, aligned, load, positive, simd_width, store, zeros
 
 SERIES = 6  # Terms of the Pólya–Gamma series that are drawn. The rest add their mean.
 SQUARED_NOISE = NOISE_SLOPE  # The sampler has no other use for that line of the workspace.
@@ -66,7 +66,7 @@ def truncated_logistic(a: Vector, b: Vector, u: Vector) -> Vector:
 
 @inline
 def _uniforms(key: int, e: int, work: Array) -> Vector:
-    for lane in range(lanes(work)):
+    for lane in range(simd_width(work)):
         work[SPARE, lane] = uniform(key, e + lane)
     return load(work, (SPARE, 0))
 
@@ -85,7 +85,7 @@ def _logistic_precision(key: int, e: int, z: Vector, work: Array) -> Vector:
 @routine
 def augment(kind: int, key: int, work: Array, n: int) -> None:
     """Draw each entry's noise. The slope and curvature are then those of a Gaussian observation."""
-    for e in range(0, n, lanes(work)):
+    for e in range(0, n, simd_width(work)):
         a, b = distances(work, e)
         z, precision = a, zeros(work) + 1.0
         if kind != GAUSSIAN:
@@ -121,7 +121,7 @@ def _draw(
             rate = prior.scale_shape + 0.5 * line_total(work, SQUARED_NOISE, n) / old
             change = gamma(stream(key, 1), prior.scale_shape + 0.5 * line_total(work, WEIGHT, n)) / rate / old
             own.scales[i] *= math.sqrt(change)
-            for e in range(0, n, lanes(work)):
+            for e in range(0, n, simd_width(work)):
                 store(work, (SLOPE, e), change * load(work, (SLOPE, e)))
                 store(work, (CURVATURE, e), change * load(work, (CURVATURE, e)))
 
@@ -147,5 +147,5 @@ def draw(block: Block, link: Link, own: Draw, prior: RowPrior, others: Array, sc
     """Replace the factors and scales of `own` by a draw given the other side's factors and any scales."""
     scales = np.empty(0, np.float32) if scales is None else scales.copy()
     used, dtype = len(prior.precision), others.dtype
-    matrices = aligned(used + 3 & ~3, used, dtype), aligned(used, used, dtype), aligned(4, used, dtype)
+    matrices = room_for_gram(used, dtype), aligned(used, used, dtype), aligned(4, used, dtype)
     _draw(block, link, own, prior, others, scales, seed, workspace(block.longest, dtype), *matrices)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from .block import Block
 from .jit import inline, kernel, routine
 from .special import LOG_ROOT_2_PI, ROOT_2_PI, exp, log, mills
-from .vectors import Array, Vector, aligned, lanes, load, positive, read, store, total, zeros
+from .vectors import Array, Vector, aligned, load, positive, read, simd_width, store, total, zeros
 
 PROBIT, LOGIT, GAUSSIAN = range(3)
 FAR = 1e15  # Stands for infinity; its square is finite in float32.
@@ -98,7 +98,10 @@ def edge_terms(kind: int, a: Vector, b: Vector) -> tuple[Vector, Vector, Vector,
 
 @inline
 def terms(kind: int, a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vector]:
-    """The loss, the slope and curvature of log f in the score, and its slope in the log of the noise."""
+    """−log f, the slope of log f in the score, minus its second derivative, and its slope in the log of the noise.
+
+    The curvature of an interval lies between 0 and 1, and the clipping mends only rounding in a far tail.
+    """
     if kind == GAUSSIAN:
         return 0.5 * a * a, a, 0.0 * a + 1.0, a * a - 1.0
     loss, pa, pb, ca, cb = edge_terms(kind, a, b)
@@ -110,7 +113,7 @@ def terms(kind: int, a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vect
 def fill_edges(block: Block, start: int, n: int, link: Link, work: Array) -> None:
     """Fill in the edges, weights and inverse noise of n entries. The padding gets no weight."""
     low, high, weight = work[LOW], work[HIGH], work[WEIGHT]
-    for e in range(0, n, lanes(work)):
+    for e in range(0, n, simd_width(work)):
         store(work, (WEIGHT, e), zeros(work) + 1.0)
         store(work, (INVERSE_NOISE, e), zeros(work) + link.inverse_noise)
     if len(block.levels):
@@ -139,7 +142,7 @@ def apply_scales(work: Array, picks: Array, scale: float, scales: Array) -> None
 @inline
 def line_total(work: Array, line: int, n: int) -> float:
     sums = zeros(work)
-    for e in range(0, n, lanes(work)):
+    for e in range(0, n, simd_width(work)):
         sums += load(work, (line, e))
     return total(sums)
 
@@ -154,7 +157,7 @@ def distances(work: Array, e: int) -> tuple[Vector, Vector]:
 @inline
 def _differentiate(kind: int, work: Array, n: int) -> float:
     losses = zeros(work)
-    for e in range(0, n, lanes(work)):
+    for e in range(0, n, simd_width(work)):
         a, b = distances(work, e)
         loss, slope, curvature, noise_slope = terms(kind, a, b)
         weight, inverse_noise = load(work, (WEIGHT, e)), load(work, (INVERSE_NOISE, e))
@@ -199,7 +202,7 @@ def _threshold_sums(block: Block, link: Link, scores: Array, inverse_noise: Arra
         if link.kind == GAUSSIAN:
             loss += measure(link.kind, work, n)
             continue
-        for e in range(0, n, lanes(work)):
+        for e in range(0, n, simd_width(work)):
             a, b = distances(work, e)
             losses, pa, pb, ca, cb = edge_terms(link.kind, a, b)
             weight, k = load(work, (WEIGHT, e)), load(work, (INVERSE_NOISE, e))
@@ -244,7 +247,7 @@ def _lower_tail(kind: int, z: Vector) -> Vector:
 
 @kernel
 def _probabilities(link: Link, lines: Array, out: Array) -> None:
-    for e in range(0, lines.shape[1], lanes(lines)):
+    for e in range(0, lines.shape[1], simd_width(lines)):
         score, inverse_noise = load(lines, (0, e)), load(lines, (1, e))
         a, tail_a = zeros(lines) - 1.0, zeros(lines)
         for level in range(len(out)):
@@ -257,7 +260,7 @@ def _probabilities(link: Link, lines: Array, out: Array) -> None:
 
 @kernel
 def _expectation(link: Link, lines: Array, steps: Array) -> None:
-    for e in range(0, lines.shape[1], lanes(lines)):
+    for e in range(0, lines.shape[1], simd_width(lines)):
         score, inverse_noise, above = load(lines, (0, e)), load(lines, (1, e)), zeros(lines)
         for level in range(len(steps)):
             z = (link.upper[level] - score) * inverse_noise

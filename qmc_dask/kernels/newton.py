@@ -1,4 +1,12 @@
-"""Passes for point estimates: the gradient in both factors, each row's own optimum, and Hessian products."""
+"""Passes for point estimates: the gradient in both factors, each row's own optimum, and Hessian products.
+
+With the columns v fixed, an offset c and a `Ridge` of precision P and refund ρ, a row w has the cost
+
+    Σ −log f(w·v + c)  +  ½ wᵀ P w  −  ½ ρ Σ (w·v)²,
+
+summed over its entries. Net of the refund, an entry has the slope r = its slope + ρ w·v and the curvature h = its
+curvature − ρ. So the row's negative gradient is Σ r v − P w, and its Hessian is H = P + Σ h v vᵀ.
+"""
 
 from typing import NamedTuple
 
@@ -8,17 +16,19 @@ from numpy.typing import DTypeLike
 from .block import Block
 from .jit import inline, kernel
 from .links import CURVATURE, GAUSSIAN, SCORE, SLOPE, SPARE, Link, fill_edges, line_total, measure, workspace
-from .rows import assign, axpy, combine, dot, dots, gather, gram, scatter, transform, whiten
-from .vectors import Array, aligned, blank, lanes, load, pad, padded, store, total, zeros
+from .rows import assign, axpy, combine, dot, dots, gather, gram, room_for_gram, scatter, transform, whiten
+from .vectors import Array, aligned, blank, load, pad, padded, simd_width, store, total, zeros
 
-NEWTON_STEPS = 60
+NEWTON_STEPS = 60  # For a row, at most.
+ROUNDING = 1e-12  # A rise in a row's cost that is a smaller share of it than this is no overshoot.
+SOLVED = 1e-16  # A row is at its optimum when the next step promises a smaller share of its cost than this.
 
 
 class Ridge(NamedTuple):
     """Each row w pays ½ wᵀ precision w, and gets back ½ refund · score² on each observed entry."""
 
     precision: Array  # (rank, rank)
-    floor: float  # The least eigenvalue of the precision.
+    least: float  # The precision's least eigenvalue.
     refund: float = 0.0
 
 
@@ -72,10 +82,10 @@ def _evaluate(
     """A row's loss, its refund and its slope in the offset. Leaves slopes and curvatures net of the refund."""
     n, squares = len(picks), zeros(work)
     dots(work[SPARE], others, picks, w)
-    for e in range(0, n, lanes(work)):
+    for e in range(0, n, simd_width(work)):
         store(work, (SCORE, e), load(work, (SPARE, e)) + offset)
     loss, slope = measure(kind, work, n), line_total(work, SLOPE, n)
-    for e in range(0, n, lanes(work)):
+    for e in range(0, n, simd_width(work)):
         score = load(work, (SPARE, e))
         squares += score * score
         store(work, (SLOPE, e), load(work, (SLOPE, e)) + refund * score)
@@ -83,56 +93,88 @@ def _evaluate(
     return loss, 0.5 * refund * total(squares), slope
 
 
+class _Scratch(NamedTuple):
+    work: Array
+    hessian: Array
+    root: Array  # rootᵀ root = H⁻¹
+    gradient: Array
+    whitened: Array  # The last step, as root times the negative gradient.
+    step: Array
+
+
+@inline
+def _optimise_row(
+    kind: int, w: Array, picks: Array, others: Array, offset: float, ridge: Ridge, floor: float, scratch: _Scratch
+) -> tuple[float, float, float]:
+    """Newton's method. Returns the cost, the loss and its slope in the offset, and leaves r, h and the root of H⁻¹."""
+    work, hessian, root, gradient, whitened, step = scratch
+    best, most_steps = np.inf, 1 if kind == GAUSSIAN else NEWTON_STEPS  # One step solves a quadratic.
+    for steps in range(most_steps + 1):
+        loss, refunded, slope = _evaluate(kind, work, others, picks, w, offset, ridge.refund)
+        combine(gradient, ridge.precision, w)
+        cost = loss - refunded + 0.5 * dot(gradient, w)
+        if steps == most_steps:
+            break
+        if cost > best + ROUNDING * abs(best):  # Too far, as happens in the logit's flat tails: go halfway back.
+            assign(whitened, 0.5, whitened)
+            combine(step, root, whitened)
+            axpy(w, -1.0, step)
+            continue
+        best = cost
+        assign(gradient, -1.0, gradient)
+        gather(gradient, others, picks, work[SLOPE])
+        for d in range(len(root)):
+            assign(hessian[d], 1.0, ridge.precision[d])
+        gram(hessian, others, picks, work[CURVATURE])
+        whiten(root, hessian, floor)
+        transform(whitened, root, gradient)
+        if kind != GAUSSIAN and dot(whitened, whitened) < SOLVED * (1 + cost):
+            break
+        combine(step, root, whitened)
+        axpy(w, 1.0, step)
+    return cost, loss, slope
+
+
+@inline
+def _keep_derivatives(
+    solution: Solution, i: int, start: int, n: int, penalty: float, scratch: _Scratch
+) -> tuple[float, float]:
+    """Copy what products need of row i. Returns Σ h, and the row's effective parameters, rank − penalty · trace H⁻¹."""
+    work, root = scratch.work, scratch.root
+    curvature = freedom = 0.0
+    for d in range(len(root)):
+        freedom += 1 - penalty * dot(root[d], root[d])
+        for k in range(len(root)):
+            solution.roots[i, d, k] = root[d, k]
+    for e in range(n):
+        curvature += work[CURVATURE, e]
+    if len(solution.curvatures):
+        for e in range(n):
+            solution.curvatures[start + e] = work[CURVATURE, e]
+    if len(solution.slopes):
+        for e in range(n):
+            solution.slopes[start + e] = work[SLOPE, e]
+    return curvature, freedom
+
+
 @kernel
 def _solve(
-    block: Block, link: Link, offset: float, ridge: Ridge, others: Array, solution: Solution, column_slopes: Array,
-    work: Array, matrix: Array, root: Array, scratch: Array,
+    block: Block, link: Link, offset: float, ridge: Ridge, floor: float, others: Array, solution: Solution,
+    column_slopes: Array, scratch: _Scratch,
 ) -> tuple[float, float, float, float, float]:  # fmt: skip
-    gradient, whitened, step = scratch[0], scratch[1], scratch[2]
-    costs = losses = slopes = curvatures = freedom = 0.0
+    with_derivatives = len(column_slopes) > 0
+    costs = losses = slopes = curvatures = freedoms = 0.0
     for i in range(len(solution.factors)):
-        start, picks, w = (block.starts[i], block.columns[block.starts[i] : block.starts[i + 1]], solution.factors[i])
-        fill_edges(block, start, len(picks), link, work)
-        best = np.inf
-        for attempt in range(NEWTON_STEPS + 1):
-            loss, refunded, slope = _evaluate(link.kind, work, others, picks, w, offset, ridge.refund)
-            combine(step, ridge.precision, w)
-            cost = loss - refunded + 0.5 * dot(step, w)
-            if attempt == (1 if link.kind == GAUSSIAN else NEWTON_STEPS):
-                break
-            if cost > best + 1e-12 * abs(best):  # Too far, as happens in the logit's flat tails: go halfway back.
-                assign(whitened, 0.5, whitened)
-                combine(step, root, whitened)
-                axpy(w, -1.0, step)
-                continue
-            best = cost
-            assign(gradient, -1.0, step)
-            gather(gradient, others, picks, work[SLOPE])
-            for d in range(len(root)):
-                assign(matrix[d], 1.0, ridge.precision[d])
-            gram(matrix, others, picks, work[CURVATURE])
-            whiten(root, matrix, ridge.floor)
-            transform(whitened, root, gradient)
-            if link.kind != GAUSSIAN and dot(whitened, whitened) < 1e-16 * (1 + cost):
-                break
-            combine(step, root, whitened)
-            axpy(w, 1.0, step)
+        start, stop, w = block.starts[i], block.starts[i + 1], solution.factors[i]
+        picks = block.columns[start:stop]
+        fill_edges(block, start, len(picks), link, scratch.work)
+        cost, loss, slope = _optimise_row(link.kind, w, picks, others, offset, ridge, floor, scratch)
         costs, losses, slopes = costs + cost, losses + loss, slopes + slope
-        if len(column_slopes):
-            scatter(column_slopes, picks, work[SLOPE], w)
-            for d in range(len(root)):
-                freedom += 1 - ridge.floor * dot(root[d], root[d])
-                for k in range(len(root)):
-                    solution.roots[i, d, k] = root[d, k]
-            for e in range(len(picks)):
-                curvatures += work[CURVATURE, e]
-            if len(solution.curvatures):
-                for e in range(len(picks)):
-                    solution.curvatures[start + e] = work[CURVATURE, e]
-            if len(solution.slopes):
-                for e in range(len(picks)):
-                    solution.slopes[start + e] = work[SLOPE, e]
-    return costs, losses, slopes, curvatures, freedom
+        if with_derivatives:
+            scatter(column_slopes, picks, scratch.work[SLOPE], w)
+            curvature, freedom = _keep_derivatives(solution, i, start, len(picks), ridge.least, scratch)
+            curvatures, freedoms = curvatures + curvature, freedoms + freedom
+    return costs, losses, slopes, curvatures, freedoms
 
 
 def solve(
@@ -154,9 +196,7 @@ def solve_with_derivatives(
     solution = Solution(
         factors=_first_guess(block, link, others, start),
         roots=aligned(block.height * rank, rank, dtype).reshape(-1, rank, padded(rank, dtype)),
-        curvatures=np.zeros(
-            0 if is_uniform else block.size + 16, dtype
-        ),  # With room to load a whole vector at the end.
+        curvatures=np.zeros(0 if is_uniform else block.size + 16, dtype),  # With room to load a last whole vector.
         slopes=np.empty(block.size if exact else 0, dtype),
     )
     totals = _solve_into(solution, block, link, offset, ridge, others, blank(others))
@@ -174,16 +214,22 @@ def _first_guess(block: Block, link: Link, others: Array, start: Array | None) -
 def _solve_into(
     solution: Solution, block: Block, link: Link, offset: float, ridge: Ridge, others: Array, column_slopes: Array
 ) -> Totals:
-    rank = others.shape[1]
+    rank, floor = others.shape[1], ridge.least  # No eigenvalue of H is lower, whatever the rounding.
+    if ridge.refund:  # Along a row's own columns, that leaves only the entries' weights.
+        floor = min(floor, float(block.weights.min(initial=1.0)))
     ridge = ridge._replace(precision=pad(ridge.precision, float))
-    scratch = (
+    scratch = _Scratch(
         workspace(block.longest, float),
-        aligned(rank + 3 & ~3, rank, float),
+        room_for_gram(rank, float),
         aligned(rank, rank, float),
-        aligned(3, rank, float),
+        *aligned(3, rank, float),
     )
-    sums = _solve(block, link, offset, ridge, pad(others, float), solution, column_slopes, *scratch)
+    sums = _solve(block, link, offset, ridge, floor, pad(others, float), solution, column_slopes, scratch)
     return Totals(*sums, column_slopes[:, :rank])
+
+
+# In a product, the workspace's lines hold other things.
+FROM_COLUMNS, FROM_ROW, COEFFICIENT = SCORE, SPARE, SLOPE
 
 
 @kernel
@@ -191,33 +237,47 @@ def _product(
     block: Block, solution: Solution, refund: float, others: Array, direction: Array, shift: float,
     out: Array, work: Array, scratch: Array,
 ) -> float:  # fmt: skip
-    right_side, whitened, change, in_offset = scratch[0], scratch[1], scratch[2], 0.0
+    """Let each column move by D and the offset by δ, so that a score moves by x = w·D + δ + δw·v.
+
+    To stay at its optimum, a row moves by   δw = H⁻¹ Σ [r D − (h (w·D + δ) + ρ δ) v].
+    A column's gradient then changes by      Σ [(h x + ρ δ) w − r δw],   and the offset's by   Σ (h + ρ) x.
+
+    Gauss–Newton products leave out both terms in r.
+    """
+    right_side, whitened, row_change, in_offset = scratch[0], scratch[1], scratch[2], 0.0
+    is_exact = len(solution.slopes) > 0
     for i in range(len(solution.factors)):
         start, stop, w = block.starts[i], block.starts[i + 1], solution.factors[i]
-        picks, n, sums = block.columns[start:stop], stop - start, zeros(work)
-        for e in range(0, n, lanes(work)):
-            given = load(solution.curvatures, start + e) if len(solution.curvatures) else zeros(work) + (1 - refund)
-            store(work, (CURVATURE, e), given)
-        dots(work[SCORE], direction, picks, w)
-        for e in range(0, n, lanes(work)):
-            store(work, (SLOPE, e), -(load(work, (CURVATURE, e)) * (load(work, (SCORE, e)) + shift) + refund * shift))
+        picks, n = block.columns[start:stop], stop - start
+        for e in range(0, n, simd_width(work)):
+            h = load(solution.curvatures, start + e) if len(solution.curvatures) else zeros(work) + (1 - refund)
+            store(work, (CURVATURE, e), h)
+
+        # How the row moves.
+        dots(work[FROM_COLUMNS], direction, picks, w)
+        for e in range(0, n, simd_width(work)):
+            h = load(work, (CURVATURE, e))
+            store(work, (COEFFICIENT, e), -(h * (load(work, (FROM_COLUMNS, e)) + shift) + refund * shift))
         assign(right_side, 0.0, w)
-        gather(right_side, others, picks, work[SLOPE])
-        if len(solution.slopes):
+        gather(right_side, others, picks, work[COEFFICIENT])
+        if is_exact:
             gather(right_side, direction, picks, solution.slopes[start:stop])
         transform(whitened, solution.roots[i], right_side)
-        combine(change, solution.roots[i], whitened)
-        dots(work[SPARE], others, picks, change)
-        store(work, (CURVATURE, n), zeros(work) - refund)
-        for e in range(0, n, lanes(work)):
-            curvature, moved = (load(work, (CURVATURE, e)), load(work, (SCORE, e)) + load(work, (SPARE, e)) + shift)
-            store(work, (SLOPE, e), curvature * moved + refund * shift)
-            sums += (curvature + refund) * moved
+        combine(row_change, solution.roots[i], whitened)
+
+        # How the gradients change.
+        dots(work[FROM_ROW], others, picks, row_change)
+        store(work, (CURVATURE, n), zeros(work) - refund)  # So that h + ρ is zero past the last entry.
+        sums = zeros(work)
+        for e in range(0, n, simd_width(work)):
+            h, x = load(work, (CURVATURE, e)), load(work, (FROM_COLUMNS, e)) + load(work, (FROM_ROW, e)) + shift
+            store(work, (COEFFICIENT, e), h * x + refund * shift)
+            sums += (h + refund) * x
         in_offset += total(sums)
-        scatter(out, picks, work[SLOPE], w)
-        if len(solution.slopes):
-            assign(change, -1.0, change)
-            scatter(out, picks, solution.slopes[start:stop], change)
+        scatter(out, picks, work[COEFFICIENT], w)
+        if is_exact:
+            assign(row_change, -1.0, row_change)
+            scatter(out, picks, solution.slopes[start:stop], row_change)
     return in_offset
 
 

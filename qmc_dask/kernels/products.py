@@ -7,7 +7,7 @@ import numpy as np
 from .block import Block
 from .jit import inline, kernel
 from .rows import dot, gather, scatter
-from .vectors import Array, aligned, lanes, load, pad, total, zeros
+from .vectors import Array, aligned, load, pad, simd_width, total, zeros
 
 
 def multiply(block: Block, entries: Array, right: Array) -> Array:
@@ -64,7 +64,7 @@ def _scores(left: Array, right: Array, rows: Array, columns: Array, out: Array) 
 @inline
 def _moments(u: Array, s: Array, v: Array, t: Array) -> tuple[float, float]:
     mean = variance = zeros(u)
-    for k in range(0, len(u), lanes(u)):
+    for k in range(0, len(u), simd_width(u)):
         a, b = load(u, k), load(v, k)
         mean += a * b
         variance += (a * a + load(s, k)) * load(t, k) + load(s, k) * b * b

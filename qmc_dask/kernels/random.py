@@ -6,7 +6,7 @@ import numpy as np
 
 from .jit import inline, kernel
 from .special import log, quantile
-from .vectors import Array, Vector, aligned, lanes, load, positive, store
+from .vectors import Array, Vector, aligned, load, positive, simd_width, store
 
 
 def derive(*path: int) -> int:
@@ -56,7 +56,7 @@ def normal(u: Vector) -> Vector:
 def fill_normal(key: int, out: Array) -> None:
     for k in range(len(out)):
         out[k] = uniform(key, k)
-    for k in range(0, len(out), lanes(out)):
+    for k in range(0, len(out), simd_width(out)):
         store(out, k, normal(load(out, k)))
 
 

@@ -3,14 +3,16 @@
 `picks` names rows of a padded matrix; usually they are the columns that a row has observed.
 """
 
+from numpy.typing import DTypeLike
+
 from .jit import inline, routine
-from .vectors import Array, lanes, load, read, store, store_totals, total, zeros
+from .vectors import Array, aligned, load, read, simd_width, store, store_totals, total, zeros
 
 
 @inline
 def dot(x: Array, y: Array) -> float:
     sums = zeros(x)
-    for k in range(0, len(x), lanes(x)):
+    for k in range(0, len(x), simd_width(x)):
         sums += load(x, k) * load(y, k)
     return total(sums)
 
@@ -18,14 +20,14 @@ def dot(x: Array, y: Array) -> float:
 @inline
 def axpy(out: Array, scale: float, x: Array) -> None:
     """out += scale · x."""
-    for k in range(0, len(out), lanes(out)):
+    for k in range(0, len(out), simd_width(out)):
         store(out, k, load(out, k) + scale * load(x, k))
 
 
 @inline
 def assign(out: Array, scale: float, x: Array) -> None:
     """out = scale · x."""
-    for k in range(0, len(out), lanes(out)):
+    for k in range(0, len(out), simd_width(out)):
         store(out, k, scale * load(x, k))
 
 
@@ -34,14 +36,14 @@ def _four_dots(out: Array, e: int, matrix: Array, picks: tuple[int, int, int, in
     (p, q, r, s), part = picks, load(x, 0)
     a, b = part * load(matrix, (p, 0)), part * load(matrix, (q, 0))
     c, d = part * load(matrix, (r, 0)), part * load(matrix, (s, 0))
-    k = lanes(x)
+    k = simd_width(x)
     while k < len(x):
         part = load(x, k)
         a += part * load(matrix, (p, k))
         b += part * load(matrix, (q, k))
         c += part * load(matrix, (r, k))
         d += part * load(matrix, (s, k))
-        k += lanes(x)
+        k += simd_width(x)
     store_totals(out, e, (a, b, c, d))
 
 
@@ -61,7 +63,7 @@ def dots(out: Array, matrix: Array, picks: Array, x: Array) -> None:
 def gather(out: Array, matrix: Array, picks: Array, scales: Array) -> None:
     """out += Σ scales[e] · matrix[picks[e]]."""
     n = len(picks)
-    for k in range(0, len(out), lanes(out)):
+    for k in range(0, len(out), simd_width(out)):
         even, odd = load(out, k), zeros(out)
         for e in range(0, n - 1, 2):
             even += read(scales, e) * load(matrix, (read(picks, e), k))
@@ -74,7 +76,7 @@ def gather(out: Array, matrix: Array, picks: Array, scales: Array) -> None:
 @inline
 def scatter(matrix: Array, picks: Array, scales: Array, x: Array) -> None:
     """matrix[picks[e]] += scales[e] · x."""
-    for k in range(0, len(x), lanes(x)):
+    for k in range(0, len(x), simd_width(x)):
         part = load(x, k)
         for e in range(len(picks)):
             at = (picks[e], k)
@@ -84,22 +86,27 @@ def scatter(matrix: Array, picks: Array, scales: Array, x: Array) -> None:
 @inline
 def combine(out: Array, matrix: Array, scales: Array) -> None:
     """out = scales @ matrix, for a small matrix."""
-    for k in range(0, len(out), lanes(out)):
+    for k in range(0, len(out), simd_width(out)):
         sums = zeros(out)
         for d in range(len(matrix)):
             sums += scales[d] * load(matrix, (d, k))
         store(out, k, sums)
 
 
+def room_for_gram(size: int, dtype: DTypeLike) -> Array:
+    """`gram` works on four lines at a time."""
+    return aligned(-(-size // 4) * 4, size, dtype)
+
+
 @routine
 def gram(out: Array, matrix: Array, picks: Array, scales: Array) -> None:
     """out += Σ scales[e] · v vᵀ over the picked rows v, on and above the diagonal.
 
-    The height of `out` is a multiple of four. Tiles of four vectors stay in registers.
+    `out` comes from `room_for_gram`. Tiles of four vectors stay in registers.
     """
     for first in range(0, len(picks), 128):  # These rows stay in the fastest cache for all the tiles.
         for d in range(0, len(out), 4):
-            for k in range(d - d % lanes(out), out.shape[1], lanes(out)):
+            for k in range(d - d % simd_width(out), out.shape[1], simd_width(out)):
                 a, b, c, z = (load(out, (d, k)), load(out, (d + 1, k)), load(out, (d + 2, k)), load(out, (d + 3, k)))
                 for e in range(first, min(first + 128, len(picks))):
                     v = matrix[read(picks, e)]
@@ -121,7 +128,7 @@ def whiten(root: Array, matrix: Array, floor: float) -> None:
     This is Cholesky elimination applied to the identity. It destroys `matrix`. No pivot falls below
     `floor`, a known bound on the eigenvalues, whatever the rounding.
     """
-    size, step = len(root), lanes(root)
+    size, step = len(root), simd_width(root)
     for d in range(size):
         for k in range(0, root.shape[1], step):
             store(root, (d, k), zeros(root))
@@ -143,5 +150,5 @@ def transform(out: Array, matrix: Array, x: Array) -> None:
     last = len(matrix) - 1
     for d in range(0, len(matrix), 4):
         _four_dots(out, d, matrix, (d, min(d + 1, last), min(d + 2, last), min(d + 3, last)), x)
-    for d in range(len(matrix), len(matrix) + 3 & ~3):
+    for d in range(len(matrix), (len(matrix) + 3) & ~3):
         out[d] = 0

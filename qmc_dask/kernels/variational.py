@@ -1,12 +1,13 @@
 """The rows' half of a variational iteration: improve each row, then add its share to the columns' gradients.
 
-A row's factor has the mean u and the diagonal variance s; a column's has v and t. With g and w the slope and the
-curvature of an entry's log-likelihood at the score u·v, and N(μ, P⁻¹) the row's prior, sums over the row's entries give
+A row's factor has the mean u and the diagonal variance s; a column's has v and t. With g and w the slope and minus
+the second derivative of an entry's log-likelihood at the score u·v, and N(μ, P⁻¹) the row's prior, sums over the
+row's entries give
 
     the gradient   b = Σ (g v − w t∘u) + P (μ − u),
     the variance   s = 1 / (diag P + Σ w (v² + t)).
 
-The row steps along s∘b, as far as an exact line search says. It then adds g u − w s∘v to its columns' gradients.
+The row steps along s∘b, by one Newton step on that line. It then adds g u − w s∘v to its columns' gradients.
 No Gram matrix is formed, so the work per observation and the result per column grow with the rank and not its square.
 """
 
@@ -34,11 +35,12 @@ from .links import (
     workspace,
 )
 from .rows import assign, axpy, combine, dot, dots
-from .vectors import Array, aligned, as_aligned, blank, lanes, load, prefetch, store, total, zeros
+from .vectors import Array, aligned, as_aligned, blank, load, prefetch, simd_width, store, total, zeros
 
 # A factor's coordinates are called lanes. There are `rank` of them, then these two, and zeros up to a whole vector.
 # A row is (…, its bias, 1) and a column (…, 1, its bias), so the dot product includes both biases. A 1 is *pinned*.
 ROW_BIAS, COLUMN_BIAS = -2, -1  # Counted from the end of the lanes in use.
+PINNED_IN_ROWS, PINNED_IN_COLUMNS = COLUMN_BIAS, ROW_BIAS
 
 
 class Posterior(NamedTuple):
@@ -53,7 +55,7 @@ class RowPrior(NamedTuple):
     means: Array  # (n, width)
     precision: Array  # (lanes in use, width); zero in the pinned lane
     scale_shape: float  # Squared scales are Gamma(shape, shape). Infinity leaves the scales as they are.
-    floor: float = 0.0  # The least eigenvalue of the precision in the free lanes.
+    floor: float = 0.0  # For the sampler alone: the least eigenvalue of the precision in the free lanes.
 
 
 class ColumnTerms(NamedTuple):
@@ -102,9 +104,7 @@ def sweep(
     _sweep(
         block, link, rows, prior, columns.both, scales, gradients, noise_slopes, work, vectors, steps, over_relaxation
     )
-    pinned = (
-        len(prior.precision) + ROW_BIAS
-    )  # The columns need no gradient there, so `_contribute` sums w in its place.
+    pinned = len(prior.precision) + PINNED_IN_COLUMNS  # See `_contribute`.
     curvatures = gradients[:, pinned].copy()
     gradients[:, pinned] = 0
     return ColumnTerms(gradients, curvatures, noise_slopes if with_noise_slopes else None)
@@ -155,7 +155,7 @@ def _sweep(
             from_row = dot(variance, vectors.column_squares)
             if prior.scale_shape < np.inf:
                 rows.scales[i] = _next_scale(rows.scales[i], prior.scale_shape, work, n, from_row + from_columns)
-        _contribute(gradients, columns, picks, work, mean, variance, used + ROW_BIAS, vectors)
+        _contribute(gradients, columns, picks, work, mean, variance, used + PINNED_IN_COLUMNS, vectors)
         if len(noise_slopes):
             share = np.float32(from_row / n)
             for e in range(n):
@@ -166,7 +166,7 @@ def _sweep(
 def _look_ahead(picks: Array, columns: Array, gradients: Array) -> None:
     """Ask for the columns that come next. A short row would otherwise spend most of its time waiting for them."""
     for j in picks:
-        for k in range(0, columns.shape[1], lanes(columns)):
+        for k in range(0, columns.shape[1], simd_width(columns)):
             prefetch(columns, (j, k))
             prefetch(gradients, (j, k // 2))
 
@@ -175,7 +175,7 @@ def _look_ahead(picks: Array, columns: Array, gradients: Array) -> None:
 def _sum_over_entries(columns: Array, gradients: Array, picks: Array, work: Array, out: _Vectors) -> None:
     """Σ g v, Σ w v² and Σ w t. The columns' `gradients` are only fetched, as they will be needed next."""
     slope, curvature, width = work[SLOPE], work[CURVATURE], len(out.gradient)
-    for k in range(0, width, lanes(columns)):
+    for k in range(0, width, simd_width(columns)):
         gradient = squares = variances = zeros(columns)
         for e in range(len(picks)):
             v = load(columns, (picks[e], k))
@@ -201,7 +201,7 @@ def _find_direction(
     axpy(vectors.direction, -1.0, mean)
     combine(vectors.spare, precision, vectors.direction)  # P (μ − u)
     curvature = from_columns = zeros(mean)
-    for k in range(0, len(mean), lanes(mean)):
+    for k in range(0, len(mean), simd_width(mean)):
         u, t, is_free = load(mean, k), load(vectors.column_variances, k), load(vectors.is_free, k)
         b = load(vectors.gradient, k) - t * u + load(vectors.spare, k)
         s = is_free / (load(vectors.prior_diagonal, k) + load(vectors.column_squares, k) + t + (1.0 - is_free))
@@ -218,7 +218,7 @@ def _find_direction(
 def _line_search(kind: int, work: Array, n: int, slope: float, other_curvature: float) -> float:
     """The Newton step along a direction whose changes to the scores are in the spare line."""
     curvature = squares = zeros(work)
-    for e in range(0, n, lanes(work)):
+    for e in range(0, n, simd_width(work)):
         square = load(work, (SPARE, e)) * load(work, (SPARE, e))
         curvature += load(work, (CURVATURE, e)) * square
         squares += square
@@ -228,8 +228,11 @@ def _line_search(kind: int, work: Array, n: int, slope: float, other_curvature: 
 
 @inline
 def _update_slopes(work: Array, n: int, length: float) -> None:
-    """To first order, for scores that have moved by `length` times the spare line. That saves evaluating them again."""
-    for e in range(0, n, lanes(work)):
+    """To first order, for scores that have moved by `length` times the spare line. That saves evaluating them again.
+
+    The noise slopes stay as they were, so the scales and the noise lag one step behind, until the steps vanish.
+    """
+    for e in range(0, n, simd_width(work)):
         change = length * load(work, (SPARE, e))
         store(work, (SLOPE, e), load(work, (SLOPE, e)) - load(work, (CURVATURE, e)) * change)
 
@@ -253,12 +256,15 @@ def _contribute(
     pinned: int,
     vectors: _Vectors,
 ) -> None:
-    """Add g u − w s∘v to each column's gradient. In the lane where v is 1, u = 0 and s = −1 make that w."""
+    """Add g u − w s∘v to each column's gradient.
+
+    The lane where v is pinned to 1 needs none. There we substitute u = 0 and s = −1, so that it sums w at no cost.
+    """
     assign(vectors.direction, 1.0, mean)
     assign(vectors.spare, 1.0, variance)
     vectors.direction[pinned], vectors.spare[pinned] = 0, -1
     slope, curvature = work[SLOPE], work[CURVATURE]
-    for k in range(0, len(mean), lanes(gradients)):
+    for k in range(0, len(mean), simd_width(gradients)):
         u, s = load(vectors.direction, k), load(vectors.spare, k)
         for e in range(len(picks)):
             at = (picks[e], k)

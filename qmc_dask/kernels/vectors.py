@@ -147,7 +147,7 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 @intrinsic
-def lanes(_: Any, array: Any) -> Any:
+def simd_width(_: Any, array: Any) -> Any:
     """How many of this array's numbers fill a vector."""
     count = VectorType(array.dtype).lanes
     return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)

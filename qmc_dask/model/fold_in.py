@@ -98,7 +98,7 @@ def _prior_means(block: Block, formula: MeanFormula, known: Array) -> Array:
 def _points(block: Block, factors: Factors, known: Array) -> Side:
     """As `_posteriors`, by ridge regression."""
     prior, columns = factors.rows.prior, factors.columns.means
-    ridge = newton.Ridge(prior.precision, floor=float(prior.precision.diagonal().min()))
+    ridge = newton.Ridge(prior.precision, least=float(prior.precision.diagonal().min()))
     rows, _ = newton.solve(
         block, factors.link._replace(inverse_noise=1.0), factors.offset, ridge, columns[known, : factors.rank]
     )

@@ -97,6 +97,6 @@ def hidden_entries(
 def gains(columns: Array, relevant: Array, wanted: Array) -> Array:
     """Summed NDCG and recall of lists of columns, given as bits which ones each row wanted, and how many."""
     safe, discounts = np.maximum(columns, 0), 1 / np.log2(np.arange(columns.shape[1]) + 2)
-    hits = (np.take_along_axis(relevant, safe >> 3, axis=1) >> (safe & 7) & 1) * (columns >= 0)
+    hits = np.where(columns < 0, 0, np.take_along_axis(relevant, safe >> 3, axis=1) >> (safe & 7) & 1)
     ideal = discounts.cumsum()[np.minimum(wanted, len(discounts)) - 1]
     return np.array([(hits @ discounts / ideal).sum(), (hits.sum(axis=1) / wanted).sum()])

@@ -4,18 +4,19 @@ import numpy as np
 
 from qmc_dask.kernels.vectors import Array
 
-RISE = 10  # A loss that rises this many times faster than the tolerance is swinging, and has not settled.
-
 
 def remember(losses: Array, loss: float, window: int) -> Array:
     """The last `window` losses."""
     return np.append(losses, loss)[-window:]
 
 
-def has_settled(losses: Array, window: int, tol: float) -> bool:
-    """Whether the loss fell by less than `tol` an iteration, from the first half of the window to the second."""
+def has_settled(losses: Array, window: int, tol: float, rise: float = 1.0) -> bool:
+    """Whether the loss fell by less than `tol` an iteration, from the first half of the window to the second.
+
+    It may also have risen, by up to `rise` times as much.
+    """
     if len(losses) < window:
         return False
     earlier, later = np.array_split(losses[-window:], 2)
     fall = (earlier.mean() - later.mean()) / (window / 2)
-    return bool(-RISE * tol <= fall <= tol)
+    return bool(-rise * tol <= fall <= tol)

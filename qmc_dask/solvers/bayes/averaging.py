@@ -9,7 +9,7 @@ import numpy as np
 
 from qmc_dask.kernels.gibbs import Draw
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Posterior
+from qmc_dask.kernels.variational import COLUMN_BIAS, PINNED_IN_COLUMNS, Posterior
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.solvers.problem import Problem
@@ -36,7 +36,8 @@ class Chain(NamedTuple):
         )
         old, new = self.average_prior, self.prior.in_basis(change)
         prior = new._replace(
-            weights=_blend(old.weights, new.weights, share), covariance=_blend(old.covariance, new.covariance, share)
+            coefficients=_blend(old.coefficients, new.coefficients, share),
+            covariance=_blend(old.covariance, new.covariance, share),
         )
         if new.has_scales:  # The variance of the squared scales is 1 / shape.
             prior = prior._replace(scale_shape=1 / _blend(1 / old.scale_shape, 1 / new.scale_shape, share))
@@ -59,11 +60,15 @@ def centred(
     likelihood: Likelihood, link: Link, change: ChangeOfBasis, column_moments: Array
 ) -> tuple[Link, ChangeOfBasis]:
     """Learned thresholds and the mean score drift together, which is no uncertainty. Take the drift out."""
-    mean_score = column_moments[ROW_BIAS] @ change.columns[:, COLUMN_BIAS] / column_moments[ROW_BIAS, ROW_BIAS]
+    mean_score = (
+        column_moments[PINNED_IN_COLUMNS]
+        @ change.columns[:, COLUMN_BIAS]
+        / column_moments[PINNED_IN_COLUMNS, PINNED_IN_COLUMNS]
+    )
     if (shifted := likelihood.recentred(link, mean_score)) is None:
         return link, change
     columns = change.columns.copy()
-    columns[ROW_BIAS, COLUMN_BIAS] -= mean_score
+    columns[PINNED_IN_COLUMNS, COLUMN_BIAS] -= mean_score
     return shifted, change._replace(columns=columns)
 
 

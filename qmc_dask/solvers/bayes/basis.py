@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS
+from qmc_dask.kernels.variational import COLUMN_BIAS, PINNED_IN_COLUMNS, PINNED_IN_ROWS, ROW_BIAS
 from qmc_dask.kernels.vectors import Array, aligned, pad
 
 FLOOR = 1e-7  # Added to eigenvalues, as a share of the largest, so that an unused dimension stays invertible.
@@ -27,9 +27,13 @@ def canonical(row_moments: Array, column_moments: Array) -> ChangeOfBasis:
     It takes each side's Σ count · E[u uᵀ]. The pinned lane's line of that holds the total count and the sum.
     """
     rank = len(row_moments) - 2
-    rows = row_moments / row_moments[COLUMN_BIAS, COLUMN_BIAS]
-    columns = column_moments / column_moments[ROW_BIAS, ROW_BIAS]
-    row_mean, column_mean, mean_bias = rows[COLUMN_BIAS, :rank], columns[ROW_BIAS, :rank], rows[COLUMN_BIAS, ROW_BIAS]
+    rows = row_moments / row_moments[PINNED_IN_ROWS, PINNED_IN_ROWS]
+    columns = column_moments / column_moments[PINNED_IN_COLUMNS, PINNED_IN_COLUMNS]
+    row_mean, column_mean, mean_bias = (
+        rows[PINNED_IN_ROWS, :rank],
+        columns[PINNED_IN_COLUMNS, :rank],
+        rows[PINNED_IN_ROWS, ROW_BIAS],
+    )
     balancing = _balancing(
         definite(rows[:rank, :rank] - np.outer(row_mean, row_mean)),
         definite(columns[:rank, :rank] - np.outer(column_mean, column_mean)),
@@ -38,11 +42,11 @@ def canonical(row_moments: Array, column_moments: Array) -> ChangeOfBasis:
     change = ChangeOfBasis(np.eye(rank + 2), np.eye(rank + 2))
     change.rows[:rank, :rank], change.columns[:rank, :rank] = balancing, inverse
     # Each side subtracts its mean by way of its pinned lane, and the other side's bias makes up for that.
-    change.rows[COLUMN_BIAS, :rank], change.columns[:rank, COLUMN_BIAS] = -row_mean @ balancing, row_mean
-    change.columns[ROW_BIAS, :rank], change.rows[:rank, ROW_BIAS] = -column_mean @ inverse, column_mean
+    change.rows[PINNED_IN_ROWS, :rank], change.columns[:rank, COLUMN_BIAS] = -row_mean @ balancing, row_mean
+    change.columns[PINNED_IN_COLUMNS, :rank], change.rows[:rank, ROW_BIAS] = -column_mean @ inverse, column_mean
     # The product of the means has then been added twice. And the rows' mean bias moves to the columns.
-    change.rows[COLUMN_BIAS, ROW_BIAS] = -row_mean @ column_mean - mean_bias
-    change.columns[ROW_BIAS, COLUMN_BIAS] = mean_bias
+    change.rows[PINNED_IN_ROWS, ROW_BIAS] = -row_mean @ column_mean - mean_bias
+    change.columns[PINNED_IN_COLUMNS, COLUMN_BIAS] = mean_bias
     return change
 
 

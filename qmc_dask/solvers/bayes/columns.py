@@ -6,6 +6,7 @@ P + Σ w E[u uᵀ] over its rows, is never formed. It is taken to be
     H = P + c M,    with c = Σ w, and M the mean of E[u uᵀ] over all observations.
 
 The column's variance is 1 / diag H, and its step is H⁻¹ b, divided by a damping that makes up for errors in H.
+Where the signal is high, H is first rescaled to the column's true diagonal. Early steps also have momentum.
 """
 
 from typing import NamedTuple
@@ -13,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.variational import COLUMN_BIAS, Posterior
+from qmc_dask.kernels.variational import PINNED_IN_ROWS, Posterior
 from qmc_dask.kernels.vectors import Array, blank, pad
 
 from .basis import padded_product
-from .priors import Prior, RowPriors
+from .priors import AppliedPrior, Prior
 from .rows import RowSums
 from .schedule import Phase
 
@@ -65,7 +66,7 @@ class Preconditioner(NamedTuple):
 
 
 def improve_columns(
-    columns: Posterior, priors: RowPriors, sums: RowSums, last: Steps, link: Link, phase: Phase
+    columns: Posterior, priors: AppliedPrior, sums: RowSums, last: Steps, link: Link, phase: Phase
 ) -> tuple[Posterior, Steps]:
     prior, curvatures, moment = priors.prior, sums.columns.curvatures, _mean_moment(sums)
     gradients = sums.columns.gradients + padded_product(priors.means - columns.means, prior.precision)
@@ -89,7 +90,7 @@ def improve_columns(
 
 
 def squared_residuals(columns: Posterior, weights: Array, sums: RowSums) -> Array | None:
-    """Each column's expected sum of them in units of the noise, if the tasks were asked for the noise slopes.
+    """Each column's expected sum of squared residuals in units of the noise, if the tasks gave noise slopes.
 
     An entry's is 1 + its noise slope. The tasks have allowed for the rows' variances, and this adds the columns'.
     """
@@ -107,7 +108,7 @@ def next_scales(scales: Array, shape: float, weights: Array, squared_residuals: 
 
 def _mean_moment(sums: RowSums) -> Array:
     """M. The rows' pinned lane has counted the observations."""
-    return sums.moments.weighted / sums.moments.weighted[COLUMN_BIAS, COLUMN_BIAS]
+    return sums.moments.by_count / sums.moments.by_count[PINNED_IN_ROWS, PINNED_IN_ROWS]
 
 
 def _inverse_diagonal(prior: Prior, from_data: Array) -> Array:

@@ -52,7 +52,8 @@ def find(problem: Problem) -> Features:
         image, row_gram = problem.blocks.sum(_multiply, basis / root_counts)
         return deflated(image / root_counts), row_gram
 
-    start = normals(derive(problem.seed, 1), 0, problem.width, _vector_count(problem)) * (counts > 0)[:, None]
+    start = normals(derive(problem.seed, 1), 0, problem.width, _vector_count(problem))
+    start[counts == 0] = 0
     basis, image, row_gram = spectral.subspace_iteration(multiply, deflated(start), PASSES)
     if np.linalg.eigvalsh(row_gram[COUNT_FEATURES:, COUNT_FEATURES:])[-1] <= ABOVE_RANDOM * _random_edge(problem):
         basis, image, row_gram = basis[:, :0], image[:, :0], row_gram[:COUNT_FEATURES, :COUNT_FEATURES]
@@ -71,14 +72,16 @@ def of_columns(problem: Problem, found: Features | None) -> Array:
 
 
 def as_formulas(
-    problem: Problem, found: Features | None, row_weights: Array, column_weights: Array
+    problem: Problem, found: Features | None, row_coefficients: Array, column_coefficients: Array
 ) -> tuple[MeanFormula, MeanFormula]:
     """Each side's regression in terms of the other side's ids, as a model needs it for new rows and columns."""
     row_effects = column_effects = None
-    if found is None:  # The count has no weight.
-        rows, columns = (np.pad(weights, ((0, 1), (0, 0))) for weights in (row_weights, column_weights))
+    if found is None:  # The count has no coefficient.
+        rows, columns = (
+            np.pad(coefficients, ((0, 1), (0, 0))) for coefficients in (row_coefficients, column_coefficients)
+        )
     else:
-        rows, columns = found.row_map @ row_weights, found.column_map @ column_weights
+        rows, columns = found.row_map @ row_coefficients, found.column_map @ column_coefficients
         if found.size > COUNT_FEATURES:
             row_effects = found.basis @ rows[COUNT_FEATURES:]
             column_effects = problem.blocks.map(_effects_on_columns, found.basis @ columns[COUNT_FEATURES:]).joined()
@@ -148,5 +151,7 @@ def _features_of(block: Block, basis: Array, row_map: Array) -> Array:
     return _raw(block.counts, sums[:, : basis.shape[1]]) @ row_map
 
 
-def _effects_on_columns(block: Block, weights: Array) -> Array:
-    return products.multiply(block, _mask_entries(block) ** 2, pad(weights, np.float32))[:, : weights.shape[1]]
+def _effects_on_columns(block: Block, coefficients: Array) -> Array:
+    return products.multiply(block, _mask_entries(block) ** 2, pad(coefficients, np.float32))[
+        :, : coefficients.shape[1]
+    ]

@@ -30,7 +30,7 @@ from qmc_dask.solvers.schema import LINK
 from . import averaging, features, schedule, sides
 from .averaging import Chain
 from .features import Features
-from .priors import Prior, RowPriors
+from .priors import AppliedPrior, Prior
 from .schema import FEATURES, POSTERIOR, PRIOR
 from .variational import Variational
 
@@ -140,8 +140,8 @@ class Gibbs(Solver):
 
         burn_in, draws = self.sweeps(problem.data)
         share = 1 / (iteration - burn_in) if iteration > burn_in else BURN_IN_SHARE
-        change = averaging.common_basis(problem, rows, columns, row_moments.weighted, column_moments.weighted)
-        centred_link, change = averaging.centred(likelihood, link, change, column_moments.weighted)
+        change = averaging.common_basis(problem, rows, columns, row_moments.by_count, column_moments.by_count)
+        centred_link, change = averaging.centred(likelihood, link, change, column_moments.by_count)
         state = state._replace(
             rows=rows.including_draw(change.rows, share),
             columns=columns.including_draw(change.columns, share),
@@ -154,7 +154,7 @@ class Gibbs(Solver):
     def factors(self, problem: Problem, state: State) -> Factors:
         row_prior, column_prior = state.rows.average_prior, state.columns.average_prior
         row_formula, column_formula = features.as_formulas(
-            problem, state.features, row_prior.weights, column_prior.weights
+            problem, state.features, row_prior.coefficients, column_prior.coefficients
         )
         rows = sides.as_side([state.rows.average], problem.row_counts, row_prior, row_formula)
         columns = sides.as_side([state.columns.average], problem.column_counts, column_prior, column_formula)
@@ -184,7 +184,7 @@ def _draw_side(
     blocks: Blocks[Block],
     link: Link,
     own: Draw,
-    priors: RowPriors,
+    priors: AppliedPrior,
     other: Draw,
     rng: np.random.Generator,
     measure: bool,

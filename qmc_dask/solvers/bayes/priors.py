@@ -1,6 +1,6 @@
 """The prior of one side's factors and scales, which is learned from them. "Row" here means a row or a column.
 
-A factor is u ~ N(φ B, Σ), where φ holds the row's pattern features. The weights B have a Gaussian prior of their own.
+A factor is u ~ N(φ B, Σ), where φ holds the row's pattern features. The coefficients B have a Gaussian prior too.
 `Prior.learn` is a step of empirical Bayes, and `Prior.draw` a step of the sampler.
 """
 
@@ -33,7 +33,7 @@ class Moments(NamedTuple):
     """Sums over a side's non-empty rows, which add up over blocks. μ is a row's prior mean."""
 
     n: float
-    weighted: Array  # Σ count · E[u uᵀ]
+    by_count: Array  # Σ count · E[u uᵀ]
     scatter: Array  # Σ E[(u − μ)(u − μ)ᵀ]
     projections: Array  # Σ φ ⊗ (u − μ)
     scales: ScaleSums
@@ -44,35 +44,35 @@ class Moments(NamedTuple):
         return math.exp(self.scales.logs / self.n / 2)
 
 
-class _WeightPosterior(NamedTuple):
-    """Of B, in the free lanes. Features are orthogonal, so each one's weights are independent of the others'."""
+class _Regression(NamedTuple):
+    """Of B, in the free lanes. Features are orthogonal, so each one's coefficients are independent of the others'."""
 
     starts: Array  # Each octave's first feature.
     sizes: Array  # (octaves, 1)
     means: Array  # (features, free lanes)
     covariances: Array  # (octaves, free lanes, free lanes)
 
-    def squares(self, weights: Array) -> Array:
+    def squares(self, coefficients: Array) -> Array:
         """Summed over each octave."""
-        return np.add.reduceat(weights**2, self.starts)
+        return np.add.reduceat(coefficients**2, self.starts)
 
 
 class Prior(NamedTuple):
-    weights: Array  # B, (features, lanes) float32. The first feature is a constant.
-    weight_variances: Array  # The prior variance of each weight. The constant's are not learned.
+    coefficients: Array  # B, (features, lanes) float32. The first feature is a constant.
+    coefficient_variances: Array  # The prior variance of each coefficient. The constant's are not learned.
     covariance: Array  # Σ, (lanes, lanes); zero in the pinned lane
     scale_shape: float = math.inf  # Squared scales are Gamma(shape, shape).
 
     @classmethod
     def initial(cls, variances: Array, pinned: int, bias: float) -> "Prior":
         """With these variances in all lanes but the pinned one, and no feature but the constant."""
-        weights, diagonal = np.zeros((1, len(variances)), np.float32), variances.copy()
-        weights[0, [ROW_BIAS, COLUMN_BIAS]] = bias
-        weights[0, pinned], diagonal[pinned] = 1, 0
+        coefficients, diagonal = np.zeros((1, len(variances)), np.float32), variances.copy()
+        coefficients[0, [ROW_BIAS, COLUMN_BIAS]] = bias
+        coefficients[0, pinned], diagonal[pinned] = 1, 0
         # One side's mean can be traded for the other's biases, so with a flat prior the sampler's would wander.
-        weight_variances = 10 * variances
-        weight_variances[[ROW_BIAS, COLUMN_BIAS]] = np.inf
-        return cls(weights, weight_variances[None], np.diag(diagonal))
+        coefficient_variances = 10 * variances
+        coefficient_variances[[ROW_BIAS, COLUMN_BIAS]] = np.inf
+        return cls(coefficients, coefficient_variances[None], np.diag(diagonal))
 
     @property
     def lanes(self) -> int:
@@ -97,77 +97,82 @@ class Prior(NamedTuple):
 
     def with_features(self, n_features: int) -> "Prior":
         """With room for so many. The k-th may at first explain a share 0.1 / k of the variance, and all about half."""
-        variances = np.outer(0.1 / np.arange(len(self.weights), n_features), self.covariance.diagonal())
-        weights = np.pad(self.weights, ((0, len(variances)), (0, 0)))
-        return self._replace(weights=weights, weight_variances=np.vstack([self.weight_variances, variances]))
+        variances = np.outer(0.1 / np.arange(len(self.coefficients), n_features), self.covariance.diagonal())
+        coefficients = np.pad(self.coefficients, ((0, len(variances)), (0, 0)))
+        return self._replace(
+            coefficients=coefficients, coefficient_variances=np.vstack([self.coefficient_variances, variances])
+        )
 
     def in_basis(self, change: Array) -> "Prior":
         """The prior of u @ change."""
         return self._replace(
-            weights=(self.weights @ change).astype(np.float32),
-            weight_variances=np.vstack([self.weight_variances[0], self.weight_variances[1:] @ change**2]),
+            coefficients=(self.coefficients @ change).astype(np.float32),
+            coefficient_variances=np.vstack(
+                [self.coefficient_variances[0], self.coefficient_variances[1:] @ change**2]
+            ),
             covariance=change.T @ self.covariance @ change,
         )
 
-    def at(self, features: Array, counts: Array) -> "RowPriors":
-        return RowPriors(self, features, counts, padded_product(features, self.weights))
+    def at(self, features: Array, counts: Array) -> "AppliedPrior":
+        return AppliedPrior(self, features, counts, padded_product(features, self.coefficients))
 
     def learn(self, moments: Moments) -> "Prior":
         """B's posterior mean, MacKay's update of its prior variances, and an EM step for Σ."""
-        posterior, free = self._weight_posterior(moments), self.free
-        prior_variances = self.weight_variances[np.ix_(posterior.starts, free)]
+        posterior, free = self._regression(moments, self.precision), self.free
+        prior_variances = self.coefficient_variances[np.ix_(posterior.starts, free)]
         informed = posterior.sizes * (1 - posterior.covariances.diagonal(axis1=1, axis2=2) / prior_variances)
         variances = posterior.squares(posterior.means) / np.maximum(informed, 1e-9)
         least = 0.01 * self.covariance.diagonal()[free] / moments.n  # From zero, a variance could never come back.
-        from_weights = np.tensordot(posterior.sizes[:, 0], posterior.covariances, 1)
-        covariance = self._scatter(moments, posterior.means) / moments.n + from_weights
+        from_regression = np.tensordot(posterior.sizes[:, 0], posterior.covariances, 1)
+        covariance = self._scatter(moments, posterior.means) / moments.n + from_regression
         return self._with(
             posterior, posterior.means, np.maximum(variances, least), covariance, self._learn_shape(moments)
         )
 
     def draw(self, moments: Moments, largest_scale: float, rng: np.random.Generator) -> "Prior":
         """The scale of Σ's inverse Wishart prior, then B, its prior variances and Σ, each given the rest."""
-        posterior, rank = self._weight_posterior(moments), self.lanes - 2
-        scale = min(largest_scale, 2 * rng.gamma((rank + 3) * rank / 2) / self.precision[:rank, :rank].trace())
+        precision, rank = self.precision, self.lanes - 2
+        posterior = self._regression(moments, precision)
+        scale = min(largest_scale, 2 * rng.gamma((rank + 3) * rank / 2) / precision[:rank, :rank].trace())
         roots = np.linalg.cholesky(posterior.covariances)
         noise = [
             rng.standard_normal((size, rank + 1)) @ root.T
             for size, root in zip(posterior.sizes[:, 0], roots, strict=True)
         ]
-        weights = posterior.means + np.concatenate(noise)
-        squares = posterior.squares(weights) + 5e-5 * scale  # A faint prior, which keeps the variances from zero.
+        coefficients = posterior.means + np.concatenate(noise)
+        squares = posterior.squares(coefficients) + 5e-5 * scale  # A faint prior, which keeps the variances from zero.
         variances = squares / rng.chisquare(posterior.sizes + 1, squares.shape)
         hyperprior = np.diag([scale] * rank + [min(largest_scale, BIAS_HYPERPRIOR)])
-        covariance = _inverse_wishart(self._scatter(moments, weights) + hyperprior, moments.n + rank + 3, rng)
-        return self._with(posterior, weights, variances, covariance, self._draw_shape(moments, rng))
+        covariance = _inverse_wishart(self._scatter(moments, coefficients) + hyperprior, moments.n + rank + 3, rng)
+        return self._with(posterior, coefficients, variances, covariance, self._draw_shape(moments, rng))
 
-    def _weight_posterior(self, moments: Moments) -> _WeightPosterior:
-        free, starts = self.free, OCTAVES[len(self.weights) > OCTAVES]
-        least_squares = (self.weights + moments.projections / moments.n)[:, free]
-        from_data = moments.n * self.precision[np.ix_(free, free)]
-        from_prior = np.eye(len(free)) / self.weight_variances[np.ix_(starts, free)][:, None]
+    def _regression(self, moments: Moments, precision: Array) -> _Regression:
+        free, starts = self.free, OCTAVES[len(self.coefficients) > OCTAVES]
+        least_squares = (self.coefficients + moments.projections / moments.n)[:, free]
+        from_data = moments.n * precision[np.ix_(free, free)]
+        from_prior = np.eye(len(free)) / self.coefficient_variances[np.ix_(starts, free)][:, None]
         covariances = np.linalg.inv(from_data + from_prior)
         octaves = zip(np.split(least_squares, starts[1:]), covariances, strict=True)
         means = np.concatenate([estimates @ from_data @ covariance for estimates, covariance in octaves])
-        return _WeightPosterior(starts, np.diff(starts, append=len(self.weights))[:, None], means, covariances)
+        return _Regression(starts, np.diff(starts, append=len(self.coefficients))[:, None], means, covariances)
 
-    def _scatter(self, moments: Moments, weights: Array) -> Array:
-        """In the free lanes, about the prior means that these weights give."""
+    def _scatter(self, moments: Moments, coefficients: Array) -> Array:
+        """In the free lanes, about the prior means that these coefficients give."""
         free = self.free
-        change = weights - self.weights[:, free]
+        change = coefficients - self.coefficients[:, free]
         cross = change.T @ moments.projections[:, free]
         return moments.scatter[np.ix_(free, free)] - cross - cross.T + moments.n * change.T @ change
 
     def _with(
-        self, posterior: _WeightPosterior, weights: Array, variances: Array, covariance: Array, shape: float
+        self, posterior: _Regression, coefficients: Array, variances: Array, covariance: Array, shape: float
     ) -> "Prior":
-        """From values for the free lanes, with the weights' variances by octave."""
+        """From values for the free lanes, with the coefficients' variances by octave."""
         new, free = (
-            Prior(self.weights.copy(), self.weight_variances.copy(), np.zeros_like(self.covariance), shape),
+            Prior(self.coefficients.copy(), self.coefficient_variances.copy(), np.zeros_like(self.covariance), shape),
             self.free,
         )
-        new.weights[:, free] = weights
-        new.weight_variances[1:, free] = np.repeat(variances, posterior.sizes[:, 0], axis=0)[1:]
+        new.coefficients[:, free] = coefficients
+        new.coefficient_variances[1:, free] = np.repeat(variances, posterior.sizes[:, 0], axis=0)[1:]
         new.covariance[np.ix_(free, free)] = definite(covariance)
         return new
 
@@ -187,7 +192,7 @@ class Prior(NamedTuple):
         return float(SCALE_SHAPES[np.argmax(log_density + rng.gumbel(size=len(SCALE_SHAPES)))])
 
 
-class RowPriors(NamedTuple):
+class AppliedPrior(NamedTuple):
     """A prior at some rows."""
 
     prior: Prior
@@ -201,9 +206,9 @@ class RowPriors(NamedTuple):
         present = (self.counts > 0).astype(np.float32)
         residuals = means - self.means
         residuals[self.counts == 0] = 0
-        weighted, scatter = (means * counts[:, None]).T @ means, residuals.T @ residuals
+        by_count, scatter = (means * counts[:, None]).T @ means, residuals.T @ residuals
         if variances is not None:
-            weighted += np.diag(counts @ variances)
+            by_count += np.diag(counts @ variances)
             scatter += np.diag(present @ variances)
         sums = ScaleSums()
         if self.prior.has_scales:
@@ -213,7 +218,7 @@ class RowPriors(NamedTuple):
             )
         return Moments(
             n=float(np.count_nonzero(self.counts)),
-            weighted=weighted[:lanes, :lanes].astype(float),
+            by_count=by_count[:lanes, :lanes].astype(float),
             scatter=scatter[:lanes, :lanes].astype(float),
             projections=(self.features.T @ residuals)[:, :lanes].astype(float),
             scales=sums,

@@ -6,9 +6,10 @@ LINK_FROM = 2  # Before it, the residuals are those of the random start.
 PRIORS_FROM = 3  # Priors that are learned from the random start switch lanes off which the data would have used.
 SCALES_FROM = 7
 SCALES_UNTIL = 12  # Left to run, the scales reward whichever rows the factors have overfitted.
-FEATURES_FROM = 9  # They cost three rounds, which a short fit is spared.
-WARM_START_AGE = FEATURES_FROM - 2  # A warm start needs two iterations to find its feet.
+FEATURES_FROM = 9  # They cost three rounds, which a fit with a small max_iter is spared.
+WARM_START_AGE = FEATURES_FROM - 2  # So a warm start has one iteration to fit its priors, before the features come.
 WINDOW = 6  # Iterations over which the loss must have settled.
+RISE = 10  # A leave-one-out loss may end by creeping up. At this multiple of the tolerance, it is still swinging.
 
 # While the factors grow every step falls short. Longer ones, and some momentum, nearly halve the iterations.
 GROWING = range(2, 6)
@@ -22,7 +23,6 @@ MOST_INVERSE_NOISE = 1e5  # Float32 cannot resolve less noise, and a fit of nois
 
 
 class Phase(NamedTuple):
-    has_moments: bool  # Whether the state's moments come from a pass over the data.
     over_relaxation: float  # A factor on every step.
     momentum: float  # The share of its last step that a column repeats.
     learns_link: bool
@@ -36,7 +36,6 @@ class Phase(NamedTuple):
 def phase_at(age: int, wants_scales: bool, wants_features: bool) -> Phase:
     """`age` is the number of the iteration, counting those that a warm start is worth."""
     return Phase(
-        has_moments=age > 1,
         over_relaxation=OVER_RELAXATION if age in GROWING else 1.0,
         momentum=MOMENTUM if age in GROWING else 0.0,
         learns_link=age >= LINK_FROM,

@@ -7,7 +7,9 @@ from .features import Features
 from .priors import Prior
 
 POSTERIOR = Record(Posterior, means="means", variances="variances", scales="scales")
-PRIOR = Record(Prior, weights="weights", weight_variances="strengths", covariance="covariance", scale_shape="shape")
+PRIOR = Record(
+    Prior, coefficients="weights", coefficient_variances="strengths", covariance="covariance", scale_shape="shape"
+)
 FEATURES = Maybe(
     Record(Features, basis="basis", row_map="row_map", column_features="column_features", column_map="column_map")
 )

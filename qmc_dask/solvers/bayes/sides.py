@@ -33,7 +33,7 @@ def as_side(pieces: list[Posterior], counts: Array, prior: Prior, formula: MeanF
 
 def at_prior_mean(prior: Prior, size: int) -> Posterior:
     means = aligned(size, prior.lanes, np.float32)
-    means[:, : prior.lanes] = prior.weights[0]
+    means[:, : prior.lanes] = prior.coefficients[0]
     return Posterior(means, blank(means), np.ones(size, np.float32))
 
 
@@ -52,8 +52,8 @@ def inherit(
         new.variances[:, bias] = earlier.variances[places, earlier_bias] * scale**2
         inherited.append(bias)
 
-    weights, covariance = prior.weights.copy(), prior.covariance.copy()
-    weights[0, prior.free] = new.means[:, prior.free].mean(axis=0)
+    coefficients, covariance = prior.coefficients.copy(), prior.covariance.copy()
+    coefficients[0, prior.free] = new.means[:, prior.free].mean(axis=0)
     variances = new.means[:, inherited].var(axis=0) + new.variances[:, inherited].mean(axis=0)
     covariance[inherited, inherited] = variances + LEAST_VARIANCE
-    return new, prior._replace(weights=weights, covariance=covariance)
+    return new, prior._replace(coefficients=coefficients, covariance=covariance)

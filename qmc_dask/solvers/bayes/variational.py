@@ -3,7 +3,8 @@
 Every factor has an independent Gaussian posterior with a diagonal variance. They are moved to raise the expected
 log-likelihood, taken to second order in each score, less their divergence from the priors. docs/model.md has the model.
 
-An iteration is one round, and `Variational.step` lists its parts. `schedule` says when each of them begins.
+An iteration is one round, but for the one that finds the features, and `Variational.step` lists its parts.
+`schedule` says when each of them begins.
 """
 
 import math
@@ -17,7 +18,7 @@ from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
 from qmc_dask.kernels.links import Link, ThresholdTerms
 from qmc_dask.kernels.random import derive, normals
-from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Packed, Posterior
+from qmc_dask.kernels.variational import PINNED_IN_COLUMNS, PINNED_IN_ROWS, Packed, Posterior
 from qmc_dask.kernels.vectors import Array, padded
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers import settling
@@ -35,9 +36,12 @@ from .rows import Broadcast, improve_rows
 from .schedule import Phase
 from .schema import FEATURES, POSTERIOR, PRIOR
 
-FIRST_VARIANCE = 0.1  # Of each lane, as a share of the noise's. A larger random start takes longer to forget.
+FIRST_VARIANCE = 0.1  # Of each lane, at a noise of 1. A larger random start takes longer to forget.
 HIGH_SIGNAL = 4  # The ratio of the scores' variance to the noise's past which the cheap steps are too crude.
 MOST_SPREAD = 15  # Levels whose scores spread further than this many times the usual are fitted with more noise.
+ENOUGH_FOR_THIRTY = 25  # Observations for each row and column: about one for each parameter at rank 30.
+FEATURE_BYTES = 140  # For a row of large data: 34 features in float32, rounded up.
+SAMPLE_BYTES = 0.15  # For each observation: a bound on the leave-one-out sample and its scratch space.
 
 
 class State(NamedTuple):
@@ -45,7 +49,7 @@ class State(NamedTuple):
     columns: Posterior
     row_prior: Prior
     column_prior: Prior
-    row_moments: Array  # As `Moments.weighted`.
+    row_moments: Array  # As `Moments.by_count`.
     column_moments: Array
     link: Link
     steps: Steps
@@ -99,13 +103,15 @@ class Variational(Solver):
 
     def choose_rank(self, data: Observations) -> int:
         """With the biases, fourteen or thirty fill whole vectors. Dimensions that the data cannot support fade away."""
-        return min(30 if data.n_observations > 25 * sum(data.shape) else 14, *data.shape)
+        return min(30 if data.n_observations > ENOUGH_FOR_THIRTY * sum(data.shape) else 14, *data.shape)
 
     def footprint(self, data: Observations, rank: int) -> Footprint:
-        """Means and variances, before and after an iteration; the features; and the leave-one-out sample."""
+        """A row has a mean and a variance, both before and after an iteration."""
         vector = 4 * padded(rank + 2, np.float32)
         return Footprint(
-            per_row=4 * vector + (140 if self.implicit else 0), per_column=5 * vector, per_observation=0.15
+            per_row=4 * vector + (FEATURE_BYTES if self.implicit else 0),
+            per_column=5 * vector,
+            per_observation=SAMPLE_BYTES,
         )
 
     def check(self, problem: Problem) -> None:
@@ -118,15 +124,17 @@ class Variational(Solver):
 
     def start(self, problem: Problem) -> State:
         likelihood, rank = problem.likelihood, problem.rank
-        (link, offset), spread = likelihood.start(problem.data), likelihood.score_spread(problem.data)
+        link, offset = likelihood.start(problem.data)
+        spread = likelihood.score_spread(problem.data)  # It is 1 unless thresholds are given with a small sigma.
         target = link.inverse_noise * min(1, MOST_SPREAD / spread) if likelihood.fixes_noise else None
         # A small given sigma would freeze the random start, so the noise begins as wide as the scores.
         link = link._replace(inverse_noise=min(link.inverse_noise, 1 / spread))
 
         noise = spread * math.sqrt(link.standard_variance)
-        variances = FIRST_VARIANCE * np.array([noise] * rank + [noise**2] * 2)  # A bias has no partner to scale it.
-        row_prior = Prior.initial(variances, pinned=COLUMN_BIAS, bias=0.0)
-        column_prior = Prior.initial(variances, pinned=ROW_BIAS, bias=offset)
+        # A score is a product of two factors, so their variance goes as the noise, and that of a bias as its square.
+        variances = FIRST_VARIANCE * np.array([noise] * rank + [noise**2] * 2)
+        row_prior = Prior.initial(variances, pinned=PINNED_IN_ROWS, bias=0.0)
+        column_prior = Prior.initial(variances, pinned=PINNED_IN_COLUMNS, bias=offset)
         random = math.sqrt(variances[0]) * normals(derive(problem.seed, 0), 0, problem.width, rank)
         if problem.init is None:
             rows, columns = (
@@ -148,7 +156,7 @@ class Variational(Solver):
             columns=columns,
             row_prior=row_prior,
             column_prior=column_prior,
-            row_moments=np.eye(rank + 2),  # With these, the first change of basis changes nothing.
+            row_moments=np.eye(rank + 2),  # With these, the first change of basis only reorders the lanes.
             column_moments=np.eye(rank + 2),
             link=link,
             steps=Steps.none(columns),
@@ -159,6 +167,7 @@ class Variational(Solver):
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         phase = schedule.phase_at(state.age + 1, self.scales and not problem.likelihood.fixes_noise, self.implicit)
         state = _with_new_parts(problem, state, phase)
+        is_high_signal = iteration > 1 and _signal_to_noise(state) > HIGH_SIGNAL  # It needs the moments of a pass.
 
         # 1. Change to the basis in which the lanes are uncorrelated.
         change = canonical(state.row_moments, state.column_moments)
@@ -173,7 +182,7 @@ class Variational(Solver):
             likelihood=problem.likelihood,
             link=state.link,
             phase=phase,
-            is_high_signal=phase.has_moments and _signal_to_noise(state) > HIGH_SIGNAL,
+            is_high_signal=is_high_signal,
         )
         row_features, samples = features.of_rows(problem, state.features), problem.derived(leave_one_out.samples)
         rows, sums = problem.blocks.map_sum(improve_rows, state.rows, row_features, samples, sent)
@@ -196,23 +205,20 @@ class Variational(Solver):
             columns=columns._replace(scales=columns.scales / column_moments.typical_scale),
             row_prior=state.row_prior.learn(sums.moments) if phase.learns_priors else state.row_prior,
             column_prior=state.column_prior.learn(column_moments) if phase.learns_priors else state.column_prior,
-            row_moments=sums.moments.weighted,
-            column_moments=column_moments.weighted,
+            row_moments=sums.moments.by_count,
+            column_moments=column_moments.by_count,
             link=_next_link(problem, state, phase, sums.left_out, residuals),
             steps=steps,
             age=state.age + 1,
             losses=settling.remember(state.losses, loss, schedule.WINDOW),
         )
-        is_done = (
-            phase.may_stop
-            and not state.is_annealing
-            and settling.has_settled(state.losses, schedule.WINDOW, problem.tol)
-        )
+        has_settled = settling.has_settled(state.losses, schedule.WINDOW, problem.tol, schedule.RISE)
+        is_done = has_settled and phase.may_stop and not state.is_annealing
         return state, Report({"loss": loss}, "the loss has settled" if is_done else "", usable=phase.learns_priors)
 
     def factors(self, problem: Problem, state: State) -> Factors:
         row_formula, column_formula = features.as_formulas(
-            problem, state.features, state.row_prior.weights, state.column_prior.weights
+            problem, state.features, state.row_prior.coefficients, state.column_prior.coefficients
         )
         pieces = [piece._replace(scales=piece.scales / state.row_scale_divisor) for piece in state.rows.collect()]
         rows = sides.as_side(pieces, problem.row_counts, state.row_prior, row_formula)
@@ -235,7 +241,7 @@ def _with_new_parts(problem: Problem, state: State, phase: Phase) -> State:
 
 
 def _in_basis(state: State, change: ChangeOfBasis) -> State:
-    """All but the rows, which the tasks change themselves. Variances keep only their diagonal."""
+    """The columns and both priors; the tasks change the rows. Variances keep only their diagonal."""
     means = padded_product(state.columns.means, change.columns)
     variances = padded_product(state.columns.variances, change.columns**2)
     return state._replace(
@@ -251,7 +257,7 @@ def _signal_to_noise(state: State) -> float:
 
     The biases and what is not yet fitted count for 1. Without that, rows of very uneven size fail twice as often.
     """
-    rank, count = state.row_prior.lanes - 2, state.row_moments[COLUMN_BIAS, COLUMN_BIAS]
+    rank, count = state.row_prior.lanes - 2, state.row_moments[PINNED_IN_ROWS, PINNED_IN_ROWS]
     signal = np.vdot(state.row_moments[:rank, :rank], state.column_moments[:rank, :rank]) / count**2
     return float((1 + signal) * state.link.inverse_noise**2 / state.link.standard_variance)
 

@@ -1,11 +1,13 @@
 """RTRMC's cost as a function of the basis and the offset alone, with every row at its optimum; and its quadratic model.
 
 Since V is orthonormal, the penalty on the unobserved entries is λ² ‖W‖² less the same on the observed ones. So a row
-pays a ridge, and gets a *refund* on each observed entry. There is none unless the likelihood's curvature is constant,
-because where that curvature falls below λ² the row's cost would no longer be convex.
+pays a ridge, and gets a *refund* on each observed entry. Under probit or logit there is no refund: their curvature
+vanishes far from a threshold, so nothing would then hold back a row whose entries all lie on one side.
 """
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -33,45 +35,65 @@ def evaluate(problem: Problem, state: State, basis: Array, offset: float) -> tup
 
 def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = np.float32) -> "QuadraticModel":
     """Solve every row, and keep what Hessian products in `dtype` need. It takes one round."""
-    ridge = _ridge(problem, state)
     solved, (totals, gram) = problem.blocks.map_sum(
-        _solve_with_derivatives, state.rows, state.link, state.offset, ridge, state.basis, exact, dtype
+        _solve_with_derivatives, state.rows, state.link, state.offset, _ridge(problem, state), state.basis, exact, dtype
     )
-    state = state._replace(rows=solved.map(attrgetter("rows")))
-    return QuadraticModel(problem, state, totals, gram, solved.map(attrgetter("solution")), dtype)
+    mean_curvature = totals.curvature / problem.size + _ridge(problem, state).refund
+    # A column's Hessian is about WᵀW times its *share*: that of the rows which it has observed, plus λ².
+    from_data = mean_curvature * problem.column_weights / problem.height
+    shares = from_data + mean_curvature / problem.height + state.penalty  # With one more entry, for empty ones.
+    # Its parameters count by the data's part in that. A change of basis takes rank² of them all.
+    in_columns = np.minimum(state.rank * from_data / shares, problem.column_counts).sum() - state.rank**2
+    shift = SPARE_SHIFT * totals.loss / (state.rank * problem.density) + 1e-12 * gram.trace() + 1e-30
+
+    # The ridge's gradient, λ² V WᵀW, lies in the span of V, so the projection removes it. Its Hessian stays.
+    gradient = tangent(state.basis, -totals.column_slopes, _if_offset_is_free(problem, -totals.slope))
+    gradient_norm = float(np.linalg.norm(gradient)) or 1.0
+    return QuadraticModel(
+        problem=problem,
+        state=state._replace(
+            rows=solved.map(attrgetter("rows")), loss=totals.loss, freedom=float(totals.freedom + max(in_columns, 0))
+        ),
+        cost=totals.cost,
+        gram=gram,
+        mean_curvature=mean_curvature,
+        gradient_norm=gradient_norm,
+        unit_gradient=pad(gradient / gradient_norm, dtype),
+        solutions=solved.map(attrgetter("solution")),
+        basis=pad(state.basis, dtype),
+        ridge_hessian=_padded_square(state.penalty * gram, dtype),
+        inverse_gram=_padded_square(np.linalg.inv(gram + shift * np.eye(state.rank)), dtype),
+        inverse_shares=(1 / shares).astype(dtype)[:, None],
+    )
 
 
+@dataclass(frozen=True)
 class QuadraticModel:
-    """The cost near a state. Norms of steps are those of the changes that they make to the observed scores."""
+    """The cost near a state. The norm of a step is about that of the change which it makes to the observed scores."""
 
-    def __init__(
-        self, problem: Problem, state: State, totals: Totals, gram: Array, solutions: Blocks[Solution], dtype: type
-    ) -> None:
-        self.problem, self.cost, self.gram = problem, totals.cost, gram  # The Gram matrix is WᵀW.
-        self._solutions, self._refund, self._basis = solutions, _ridge(problem, state).refund, pad(state.basis, dtype)
-        self.mean_curvature = totals.curvature / problem.size + self._refund  # Of an entry's loss in its score.
-        self.total_curvature = self.mean_curvature * problem.size
+    problem: Problem
+    state: State  # With its rows at their optimum.
+    cost: float
+    gram: Array  # WᵀW
+    mean_curvature: float  # Of an entry's loss in its score.
+    gradient_norm: float
+    unit_gradient: Array  # The gradient itself can be too small for float32.
 
-        # The gradient can be tiny, so it is kept at unit length to suit float32.
-        gradient = tangent(state.basis, -totals.column_slopes, self._if_offset_is_free(-totals.slope))
-        self.gradient_norm = float(np.linalg.norm(gradient)) or 1.0
-        self.unit_gradient = pad(gradient / self.gradient_norm, dtype)
-        self._penalty_hessian = _padded_square(state.penalty * gram, dtype)
+    # For products and the preconditioner, padded and in their precision.
+    solutions: Blocks[Solution]
+    basis: Array
+    ridge_hessian: Array
+    inverse_gram: Array
+    inverse_shares: Array
 
-        # The preconditioner: a column's Hessian is about WᵀW, times the share of the rows that it has observed.
-        shift = SPARE_SHIFT * totals.loss / (state.rank * problem.density) + 1e-12 * gram.trace() + 1e-30
-        shares = self.mean_curvature * (problem.column_weights + 1) / problem.height + state.penalty
-        self._inverse_gram = _padded_square(np.linalg.inv(gram + shift * np.eye(state.rank)), dtype)
-        self._inverse_shares = (1 / shares).astype(dtype)[:, None]
-        # About the norm of the Newton step.
-        self.distance = self.gradient_norm * math.sqrt(
-            max(inner(self.unit_gradient, self.precondition(self.unit_gradient)), 0)
-        )
+    @property
+    def total_curvature(self) -> float:
+        return self.mean_curvature * self.problem.size
 
-        # A column's parameters count by the data's part in its Hessian. A change of basis takes rank² of them.
-        from_data = self.mean_curvature * problem.column_weights / problem.height / shares
-        in_columns = np.minimum(state.rank * from_data, problem.column_counts).sum() - state.rank**2
-        self.state = state._replace(loss=totals.loss, freedom=float(totals.freedom + max(in_columns, 0)))
+    @cached_property
+    def distance(self) -> float:
+        """About the norm of the Newton step."""
+        return self.gradient_norm * math.sqrt(max(inner(self.unit_gradient, self.precondition(self.unit_gradient)), 0))
 
     @property
     def movement(self) -> float:
@@ -85,23 +107,24 @@ class QuadraticModel:
 
     def hessian(self, vector: Array) -> Array:
         """Times a tangent vector. It takes one round."""
-        in_basis, in_offset = self.problem.blocks.sum(_product, self._solutions, self._refund, self._basis, vector)
-        return tangent(
-            self._basis, in_basis + vector[MATRIX] @ self._penalty_hessian, self._if_offset_is_free(in_offset)
-        )
+        refund = _ridge(self.problem, self.state).refund
+        in_basis, in_offset = self.problem.blocks.sum(_product, self.solutions, refund, self.basis, vector)
+        in_basis = in_basis + vector[MATRIX] @ self.ridge_hessian
+        return tangent(self.basis, in_basis, _if_offset_is_free(self.problem, in_offset))
 
     def precondition(self, vector: Array) -> Array:
-        matrix = vector[MATRIX] @ self._inverse_gram
-        matrix *= self._inverse_shares
-        return tangent(self._basis, matrix, vector[OFFSET] / self.total_curvature)
+        matrix = vector[MATRIX] @ self.inverse_gram
+        matrix *= self.inverse_shares
+        return tangent(self.basis, matrix, vector[OFFSET] / self.total_curvature)
 
-    def _if_offset_is_free(self, derivative: float) -> float:
-        return 0.0 if self.problem.likelihood.fixes_origin else derivative
+
+def _if_offset_is_free(problem: Problem, derivative: float) -> float:
+    return 0.0 if problem.likelihood.fixes_origin else derivative
 
 
 def _ridge(problem: Problem, state: State) -> Ridge:
     refund = state.penalty if problem.likelihood.has_constant_curvature else 0.0
-    return Ridge(precision=state.penalty * np.eye(state.rank), floor=state.penalty, refund=refund)
+    return Ridge(precision=state.penalty * np.eye(state.rank), least=state.penalty, refund=refund)
 
 
 def _padded_square(matrix: Array, dtype: type) -> Array:

@@ -12,7 +12,7 @@ from qmc_dask.kernels.vectors import Array
 from qmc_dask.solvers import points
 from qmc_dask.solvers.problem import Problem
 
-from . import rank
+from .rank import with_more_dimensions
 from .state import State
 
 STEPS = 3  # Of the trust region, for each trial.
@@ -20,14 +20,14 @@ CLEARLY_BETTER = 0.9  # The share of the loss that a trial must get below. Less 
 SHIFTS = np.outer([-1, 1], np.geomspace(0.01, 1000, 400)).reshape(-1)  # Those tried, in deviations of the values.
 
 
-def may_be_trapped(problem: Problem, state: State) -> bool:
+def offset_may_be_trapped(problem: Problem, state: State) -> bool:
     """It can be only if values are scores plus noise, and the constant vector lies near the column space."""
     if state.offset_is_checked or state.rank == problem.width or not problem.likelihood.has_constant_curvature:
         return False
     return bool(np.sum(state.basis.sum(axis=0) ** 2) > problem.width / 2)
 
 
-def checked(problem: Problem, state: State, step: Callable[[State], State]) -> State:
+def with_checked_offset(problem: Problem, state: State, step: Callable[[State], State]) -> State:
     """Fit one dimension more, move the offset to where that dimension is least needed, and keep the better state."""
 
     def improved(trial: State) -> State:
@@ -36,7 +36,7 @@ def checked(problem: Problem, state: State, step: Callable[[State], State]) -> S
             trial = step(trial)
         return trial
 
-    wider = improved(rank.grown(problem, state, state.rank + 1))
+    wider = improved(with_more_dimensions(problem, state, state.rank + 1))
     shift, basis = _best_shift(wider.rows.joined(), wider.basis, state.rank)
     trial = improved(state._replace(basis=basis, offset=wider.offset + shift, penalty=wider.penalty, radius=math.inf))
     better = trial if trial.loss < CLEARLY_BETTER * state.loss else state

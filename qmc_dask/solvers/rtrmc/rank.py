@@ -16,23 +16,25 @@ from qmc_dask.kernels.vectors import Array, padded
 from qmc_dask.solvers import points, spectral
 from qmc_dask.solvers.problem import Problem
 
-from . import penalty
 from .cost import QuadraticModel
+from .penalty import noise_variance
 from .state import State
 
 PASSES = 5  # Of subspace iteration. With fewer, the trust region needs more rounds than are saved.
 OVERSAMPLING = 4  # Vectors beyond those wanted, which speed the iteration and show where the noise begins.
 STANDS_OUT = 0.3  # The share of the top singular value's height above the noise that another needs, to come in with it.
-SIGNAL = 4 / 3  # Gavish and Donoho's threshold on a squared singular value, as a multiple of the noise's largest.
+# A squared singular value must be this many times the noise's largest. It is Gavish and Donoho's threshold for a square
+# matrix. Theirs is higher for a thin one, so there we err towards keeping a dimension.
+SIGNAL = 4 / 3
 
 
-def grown(problem: Problem, state: State, most: int) -> State:
+def with_more_dimensions(problem: Problem, state: State, most: int) -> State:
     """With at least one more dimension, and as many as stand out in the residual, up to a rank of `most`."""
     basis, upper = np.linalg.qr(np.hstack([state.basis, _residual_directions(problem, state, most - state.rank)]))
     return state._replace(rows=state.rows.map(np.matmul, upper[:, : state.rank].T), basis=basis, radius=math.inf)
 
 
-def without_noise(model: QuadraticModel) -> State | None:
+def without_spare_dimensions(model: QuadraticModel) -> State | None:
     """Without the dimensions that noise alone could have made, or None if there are none. The rank then stays down."""
     problem, state = model.problem, model.state
     if state.rank == problem.width:  # A full basis has no subspace to test.
@@ -40,7 +42,7 @@ def without_noise(model: QuadraticModel) -> State | None:
     squares, directions = np.linalg.eigh(model.gram)
     observed_share = model.mean_curvature * problem.density
     unshrunk = squares * (observed_share + state.penalty) ** 2 / observed_share  # As the penalty has shrunk them.
-    noise_edge = penalty.noise_variance(problem, state) * (math.sqrt(problem.height) + math.sqrt(problem.width)) ** 2
+    noise_edge = noise_variance(problem, state) * (math.sqrt(problem.height) + math.sqrt(problem.width)) ** 2
     supported = max(1, int(np.count_nonzero(unshrunk > SIGNAL * noise_edge)))
     if supported == state.rank:
         return None
@@ -61,7 +63,10 @@ def _residual_directions(problem: Problem, state: State, wanted: int) -> Array:
 
     start = normals(derive(problem.seed, 0, wanted), 0, problem.width, size)
     image = spectral.subspace_iteration(multiply, start, PASSES).image
-    values = np.linalg.eigvalsh(image.T @ image)[::-1].clip(0) ** 0.25
+    values = (
+        np.linalg.eigvalsh(image.T @ image)[::-1].clip(0) ** 0.25
+    )  # The image has been multiplied by their squares.
+    # No more than `wanted` can be signal. The one after the next stands for the noise, in case the next is the offset.
     above_noise = values - values[min(wanted + 1, size - 1)]
     count = np.count_nonzero(above_noise[:wanted] >= STANDS_OUT * above_noise[0])
     return spectral.orthonormal(image)[:, :count].astype(float)

@@ -2,13 +2,14 @@
 
 For an orthonormal basis V and an offset c, the Gaussian cost is
 
-    ½ min_W  Σ_observed weight · (W Vᵀ + c − X)²  +  λ² Σ_unobserved (W Vᵀ)²,
+    ½ min_W [ Σ_observed weight · (W Vᵀ + c − X)²  +  λ² Σ_unobserved (W Vᵀ)² ],
 
-and under probit or logit it is min_W Σ_observed −log f + ½ λ² ‖W‖². An iteration takes two rounds, one more for each
-Hessian product, and one more if thresholds are learned. Products are in float32, and cost and gradient in float64.
+and under probit or logit it is min_W [ Σ_observed −log f + ½ λ² ‖W‖² ]. An iteration takes two rounds, one more for
+each Hessian product, and one more if thresholds are learned. Products are in float32, and the rest in float64.
 
-`published` has the method itself, on `cost`, `grassmann` and `trust_region`. Three safeguards stand beside it, so that
-nothing needs tuning: `penalty`, `rank` and `offset`.
+`step` has the published method, on `cost`, `grassmann` and `trust_region`. Three safeguards stand beside it, so that
+nothing needs tuning: `penalty`, `rank` and `offset`. Adding dimensions takes six rounds in place of a step, and the
+one check of the offset takes that and six steps.
 """
 
 import math
@@ -25,9 +26,12 @@ from qmc_dask.solvers import points
 from qmc_dask.solvers.base import Footprint, Report, Solver
 from qmc_dask.solvers.problem import Problem
 
-from . import cost, offset, penalty, published, rank
-from .cost import QuadraticModel
+from .cost import QuadraticModel, quadratic_model
+from .offset import offset_may_be_trapped, with_checked_offset
+from .penalty import LEAST_PENALTY, first_penalty, learned_penalty
+from .rank import with_more_dimensions, without_spare_dimensions
 from .state import SCHEMA, State
+from .step import LOOSEST, forcing_term, trust_region_step
 
 # The rank and the offset are reconsidered when a step could remove less than this share of the loss. Much later, spare
 # dimensions have overfitted; much sooner, useful ones have not yet grown and are dropped.
@@ -78,29 +82,31 @@ class RTRMC(Solver):
             raise InputError(f"The rank cannot exceed the matrix's shorter side, which is {problem.width}.")
 
     def start(self, problem: Problem) -> State:
-        link, shift = problem.likelihood.start(problem.data)
+        link, offset = problem.likelihood.start(problem.data)
         link, basis = link._replace(inverse_noise=1.0), np.empty((problem.width, 0))
         if problem.init:
-            earlier, shift, link = points.warm_start(problem, link, min(problem.rank, problem.init.factors.rank))
+            earlier, offset, link = points.warm_start(problem, link, min(problem.rank, problem.init.factors.rank))
             basis = np.linalg.qr(earlier.columns).Q
         rows = problem.spread(np.zeros((problem.height, basis.shape[1])))
-        state = State(rows, basis, 0.0 if problem.likelihood.fixes_origin else shift, link, most_rank=problem.rank)
+        state = State(rows, basis, 0.0 if problem.likelihood.fixes_origin else offset, link, most_rank=problem.rank)
         if not problem.init:
-            state = rank.grown(problem, state, problem.rank)
-        return self._with_penalty(problem, state, penalty.first(problem, state))
+            state = with_more_dimensions(problem, state, problem.rank)
+        return self._with_penalty(problem, state, first_penalty(problem, state))
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
-        model = cost.quadratic_model(problem, state, exact=self.hessian == "exact")
+        model = quadratic_model(problem, state, exact=self.hessian == "exact")
+        # All but the loss describe the point that the step starts from.
         record = {"gradient": model.movement, "lam": math.sqrt(state.penalty), "rank": state.rank}
         state, products, converged = model.state, 0, ""
-        if model.reducible < STALLED and (revised := self._revised(model)):
+        has_stalled = model.reducible < STALLED
+        if has_stalled and (revised := self._revised(model)):
             state = revised
         elif model.movement <= problem.tol:
             converged = "the gradient vanished"
-        elif model.reducible <= math.sqrt(problem.tol):
+        elif has_stalled and model.reducible <= math.sqrt(problem.tol):  # With noise, half the digits are plenty.
             converged = "the cost has settled"
         else:
-            state, products = self._advance(model, published.forcing_term(model, problem.tol))
+            state, products = self._advance(model, forcing_term(model, problem.tol))
         return state, Report({"loss": state.loss / problem.size} | record | {"products": products}, converged)
 
     def factors(self, problem: Problem, state: State) -> Factors:
@@ -110,27 +116,27 @@ class RTRMC(Solver):
 
     def _advance(self, model: QuadraticModel, forcing: float) -> tuple[State, int]:
         """The published step, and then new thresholds and a new λ. Also returns the Hessian products taken."""
-        problem, (state, products) = model.problem, published.trust_region_step(model, forcing)
+        problem, (state, products) = model.problem, trust_region_step(model, forcing)
         if problem.likelihood.learns_edges:
             terms = points.threshold_terms(problem.blocks, state.link, state.rows, state.basis, state.offset)
             state = state._replace(link=problem.likelihood.with_better_edges(state.link, terms))
-        return self._with_penalty(problem, state, penalty.learned(model, state)), products
+        return self._with_penalty(problem, state, learned_penalty(model, state)), products
 
     def _revised(self, model: QuadraticModel) -> State | None:
         """When progress stalls: drop dimensions that fit only noise, or else add some, or else check the offset."""
         problem, state = model.problem, model.state
-        if self.lam is None and (narrower := rank.without_noise(model)):
+        if self.lam is None and (narrower := without_spare_dimensions(model)):
             return narrower
         if state.rank < state.most_rank:
-            return rank.grown(problem, state, state.most_rank)
-        if offset.may_be_trapped(problem, state):
-            return offset.checked(problem, state, partial(self._rough_step, problem))
+            return with_more_dimensions(problem, state, state.most_rank)
+        if offset_may_be_trapped(problem, state):
+            return with_checked_offset(problem, state, partial(self._rough_step, problem))
         return None
 
     def _rough_step(self, problem: Problem, state: State) -> State:
-        state, _ = self._advance(cost.quadratic_model(problem, state, exact=False), published.LOOSEST)
+        state, _ = self._advance(quadratic_model(problem, state, exact=False), LOOSEST)
         return state
 
     def _with_penalty(self, problem: Problem, state: State, automatic: float) -> State:
         wanted = automatic if self.lam is None else self.lam**2
-        return state._replace(penalty=max(wanted, penalty.LEAST * problem.density))
+        return state._replace(penalty=max(wanted, LEAST_PENALTY * problem.density))

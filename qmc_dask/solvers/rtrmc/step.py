@@ -1,4 +1,4 @@
-"""One iteration of RTRMC as published, at a fixed rank and λ."""
+"""One trust-region step at a fixed rank and λ. This is the published method, with the offset as one more variable."""
 
 import math
 
@@ -13,6 +13,7 @@ NO_MOVEMENT = 1e-15  # Below it the gradient is rounding error, or zero.
 
 # Bounds on the forcing term, by which conjugate gradients must shrink the residual.
 LOOSEST, TIGHTEST = 0.1, 1e-4  # Float32 products give no more digits than the latter.
+MOSTLY_NOISE = 0.025  # The reducible share of the loss below which the rest counts as noise.
 
 
 def trust_region_step(model: QuadraticModel, forcing: float) -> tuple[State, int]:
@@ -25,6 +26,7 @@ def trust_region_step(model: QuadraticModel, forcing: float) -> tuple[State, int
     basis, offset = grassmann.retract(state.basis, state.offset, scale * step.vector.astype(float))
     rows, totals = cost.evaluate(model.problem, state, basis, offset)
 
+    # Residuals are rounded as numbers of size 1 are, which moves a small loss by a multiple of its root.
     rounding = ROUNDING * (abs(model.cost) + math.sqrt(state.loss)) + 1e-300
     rho = (model.cost - totals.cost + rounding) / (scale**2 * step.decrease + rounding)
     state = state._replace(radius=scale * trust_region.next_radius(radius / scale, step, rho))
@@ -36,8 +38,8 @@ def trust_region_step(model: QuadraticModel, forcing: float) -> tuple[State, int
 def forcing_term(model: QuadraticModel, tol: float) -> float:
     """How closely the model is worth solving."""
     for_quadratic_convergence = model.movement
+    # Enough to land a fifth of the way into the tolerance, and so not just short of it.
     to_just_reach_tol = 0.2 * tol / max(model.movement, 1e-300)
-    while_noise_remains = (
-        LOOSEST - 4 * model.reducible
-    )  # Gauss–Newton then converges linearly, however well it is solved.
+    # If noise is most of the loss, Gauss–Newton converges linearly, however well it is solved.
+    while_noise_remains = LOOSEST * (1 - model.reducible / MOSTLY_NOISE)
     return float(np.clip(max(for_quadratic_convergence, to_just_reach_tol, while_noise_remains), TIGHTEST, LOOSEST))
