@@ -27,7 +27,7 @@ lint: .venv/installed-dev
 # The benchmarks' rivals, in an environment of their own. This needs a C++ compiler.
 peers:
 	$(PYTHON) -m venv .peers
-	.peers/bin/pip install -q numpy scipy pandas pyarrow setuptools cmfrec pymanopt pyspark myfm
+	.peers/bin/pip install -q numpy scipy pandas pyarrow setuptools threadpoolctl cmfrec pymanopt pyspark myfm
 	F="$(NATIVE) -DUSEAVX -DUSEOMP -fopenmp"; CFLAGS=$$F CXXFLAGS=$$F LDFLAGS=-fopenmp \
 		.peers/bin/pip install -q --no-cache-dir --no-binary libmf libmf
 	CXXFLAGS="$(NATIVE)" .peers/bin/pip install -q --force-reinstall --no-deps --no-cache-dir --no-binary myfm myfm

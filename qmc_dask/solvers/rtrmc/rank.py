@@ -56,10 +56,12 @@ def _residual_directions(problem: Problem, state: State, wanted: int) -> Array:
     """Leading right singular vectors of the residual, with zeros for the unobserved entries."""
     size = min(padded(wanted + OVERSAMPLING, np.float32), problem.width)
     residuals, square = problem.blocks.map_sum(_residuals, state.rows, state.basis, state.offset, state.link)
+    # Columns are scaled by their counts, so that no busy one dominates; nor, with a tenth of the mean added, a rare one.
+    scale = (1 / np.sqrt(problem.column_weights + 0.1 * problem.column_weights.mean())).astype(np.float32)[:, None]
 
     def multiply(basis: Array) -> tuple[Array, None]:
         problem.pulse("finding a start")
-        return problem.blocks.sum(products.normal, residuals, basis / (square or 1.0))[:, :size], None
+        return scale * problem.blocks.sum(products.normal, residuals, scale * basis / (square or 1.0))[:, :size], None
 
     start = normals(derive(problem.seed, 0, wanted), 0, problem.width, size)
     image = spectral.subspace_iteration(multiply, start, PASSES).image
@@ -69,7 +71,7 @@ def _residual_directions(problem: Problem, state: State, wanted: int) -> Array:
     # No more than `wanted` can be signal. The one after the next stands for the noise, in case the next is the offset.
     above_noise = values - values[min(wanted + 1, size - 1)]
     count = np.count_nonzero(above_noise[:wanted] >= STANDS_OUT * above_noise[0])
-    return spectral.orthonormal(image)[:, :count].astype(float)
+    return (scale * spectral.orthonormal(image)[:, :count]).astype(float)
 
 
 def _residuals(block: Block, rows: Array, basis: Array, offset: float, link: Link) -> tuple[Array, float]:
