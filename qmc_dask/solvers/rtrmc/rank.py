@@ -56,8 +56,8 @@ def _residual_directions(problem: Problem, state: State, wanted: int) -> Array:
     """Leading right singular vectors of the residual, with zeros for the unobserved entries."""
     size = min(padded(wanted + OVERSAMPLING, np.float32), problem.width)
     residuals, square = problem.blocks.map_sum(_residuals, state.rows, state.basis, state.offset, state.link)
-    # Columns are scaled by their counts, so that no busy one dominates; nor, with a tenth of the mean added, a rare one.
-    scale = (1 / np.sqrt(problem.column_weights + 0.1 * problem.column_weights.mean())).astype(np.float32)[:, None]
+    # Scaled by their counts, no busy column dominates. With the mean added, no rare one does either.
+    scale = (1 / np.sqrt(problem.column_weights + problem.column_weights.mean())).astype(np.float32)[:, None]
 
     def multiply(basis: Array) -> tuple[Array, None]:
         problem.pulse("finding a start")
