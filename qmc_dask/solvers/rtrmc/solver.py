@@ -35,7 +35,7 @@ from .step import LOOSEST, forcing_term, trust_region_step
 
 # The rank and the offset are reconsidered when a step could remove less than this share of the loss. Much later, spare
 # dimensions have overfitted; much sooner, useful ones have not yet grown and are dropped.
-STALLED = 0.005
+STALLED = 0.01
 
 
 @dataclass(frozen=True)
@@ -123,12 +123,13 @@ class RTRMC(Solver):
         return self._with_penalty(problem, state, learned_penalty(model, state)), products
 
     def _revised(self, model: QuadraticModel) -> State | None:
-        """When progress stalls: drop dimensions that fit only noise, or else add some, or else check the offset."""
+        """When progress stalls: add dimensions, or else drop those that fit only noise, or else check the offset."""
         problem, state = model.problem, model.state
-        if self.lam is None and (narrower := without_spare_dimensions(model)):
-            return narrower
         if state.rank < state.most_rank:
             return with_more_dimensions(problem, state, state.most_rank)
+        # Not before all are in, since the signal of a missing dimension would pass for noise.
+        if self.lam is None and (narrower := without_spare_dimensions(model)):
+            return narrower
         if offset_may_be_trapped(problem, state):
             return with_checked_offset(problem, state, partial(self._rough_step, problem))
         return None
