@@ -1,7 +1,7 @@
 """Safeguard: dimensions come in as the residual calls for them, and go if they fit only noise.
 
-Spare ones could fit the observed entries exactly and still be wrong elsewhere, so this guards against a rank that is set
-too high. It also gives the first basis, as the published method's SVD does.
+Spare ones could fit the observed entries exactly and still be wrong elsewhere, so this guards against a rank
+that is set too high. It also gives the first basis, as the published method's SVD does.
 """
 
 import math
