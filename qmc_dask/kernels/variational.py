@@ -146,9 +146,8 @@ def _sweep(
             curvature, from_columns = _find_direction(prior.means[i], prior.precision, mean, variance, vectors)
 
             dots(work[SPARE], columns, picks, vectors.direction)
-            length = over_relaxation * _line_search(
-                link.kind, work, n, dot(vectors.gradient, vectors.direction), curvature
-            )
+            slope = dot(vectors.gradient, vectors.direction)
+            length = over_relaxation * _line_search(link.kind, work, n, slope, curvature)
             axpy(mean, length, vectors.direction)
             _update_slopes(work, n, length)
 

@@ -1,7 +1,8 @@
 """Checkpoints: a solver's state and the loop's own, in storage."""
 
+import dataclasses
 import time
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from qmc_dask.errors import StorageError
@@ -92,5 +93,6 @@ class Checkpoint:
 
 def _differences(saved: dict[str, Any], wanted: dict[str, Any], solver: Solver) -> list[str]:
     """The settings that differ. An option that the solver has gained since the checkpoint counts as its default."""
-    saved = saved | {"options": asdict(type(solver)()) | saved["options"]}
+    defaults = {option.name: option.default for option in dataclasses.fields(solver)}
+    saved = saved | {"options": defaults | saved["options"]}
     return [name for name, value in wanted.items() if saved.get(name) != value]

@@ -19,4 +19,4 @@ def has_settled(losses: Array, window: int, tol: float, rise: float = 1.0) -> bo
         return False
     earlier, later = np.array_split(losses[-window:], 2)
     fall = (earlier.mean() - later.mean()) / (window / 2)
-    return bool(-rise * tol <= fall <= tol)
+    return bool(-rise * tol < fall < tol)

@@ -86,10 +86,8 @@ def fill_arrow(table: Any, filler: Filler) -> Any:
 def _filled(cells: Any, lines: np.ndarray, values: Any) -> Any:
     """An Arrow column with values at these lines: in its own type if that holds them, and otherwise in theirs."""
     cells = cells.cast(pa.string()) if pa.types.is_string_view(cells.type) else cells
-    blank, kind = (
-        np.zeros(len(cells), bool),
-        cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type,
-    )
+    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
+    blank = np.zeros(len(cells), bool)
     blank[lines] = True
     try:
         own = (values.cast(pa.float64()) if pa.types.is_decimal(kind) else values).cast(kind)

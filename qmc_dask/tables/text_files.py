@@ -33,9 +33,8 @@ class Original:
         self.ends, self.grid = zip(*self.dialect.records(without_comments(self.content)), strict=True)
         # These are the records that the parser numbers.
         records = [k for k, end in enumerate(self.ends) if end > table.skip and len(self.grid[k]) == self.dialect.width]
-        telling = (
-            range(self.dialect.width) if self.layout.row is None else self.layout.used
-        )  # Without ids, any cell shows a row.
+        # Without ids, any cell shows that a line is a row.
+        telling = range(self.dialect.width) if self.layout.row is None else self.layout.used
         self.lines = np.flatnonzero([any(self.grid[k][column] for column in telling) for k in records])
         self.entries = [records[line] for line in self.lines]
         if self.layout.row is None and (empty := self.lines[-1] + 1 - len(self.lines)):

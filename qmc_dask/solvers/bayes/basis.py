@@ -29,11 +29,8 @@ def canonical(row_moments: Array, column_moments: Array) -> ChangeOfBasis:
     rank = len(row_moments) - 2
     rows = row_moments / row_moments[PINNED_IN_ROWS, PINNED_IN_ROWS]
     columns = column_moments / column_moments[PINNED_IN_COLUMNS, PINNED_IN_COLUMNS]
-    row_mean, column_mean, mean_bias = (
-        rows[PINNED_IN_ROWS, :rank],
-        columns[PINNED_IN_COLUMNS, :rank],
-        rows[PINNED_IN_ROWS, ROW_BIAS],
-    )
+    row_mean, column_mean = rows[PINNED_IN_ROWS, :rank], columns[PINNED_IN_COLUMNS, :rank]
+    mean_bias = rows[PINNED_IN_ROWS, ROW_BIAS]
     balancing = _balancing(
         definite(rows[:rank, :rank] - np.outer(row_mean, row_mean)),
         definite(columns[:rank, :rank] - np.outer(column_mean, column_mean)),

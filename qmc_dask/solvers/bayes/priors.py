@@ -167,10 +167,8 @@ class Prior(NamedTuple):
         self, posterior: _Regression, coefficients: Array, variances: Array, covariance: Array, shape: float
     ) -> "Prior":
         """From values for the free lanes, with the coefficients' variances by octave."""
-        new, free = (
-            Prior(self.coefficients.copy(), self.coefficient_variances.copy(), np.zeros_like(self.covariance), shape),
-            self.free,
-        )
+        free = self.free
+        new = Prior(self.coefficients.copy(), self.coefficient_variances.copy(), np.zeros_like(self.covariance), shape)
         new.coefficients[:, free] = coefficients
         new.coefficient_variances[1:, free] = np.repeat(variances, posterior.sizes[:, 0], axis=0)[1:]
         new.covariance[np.ix_(free, free)] = definite(covariance)
@@ -228,8 +226,7 @@ class AppliedPrior(NamedTuple):
 def _inverse_wishart(scatter: Array, freedom: float, rng: np.random.Generator) -> Array:
     """By Bartlett's decomposition."""
     size = len(scatter)
-    bartlett = np.tril(rng.standard_normal((size, size)), -1) + np.diag(
-        np.sqrt(rng.chisquare(freedom - np.arange(size)))
-    )
+    bartlett = np.tril(rng.standard_normal((size, size)), -1)
+    bartlett += np.diag(np.sqrt(rng.chisquare(freedom - np.arange(size))))
     half = np.linalg.solve(bartlett, np.linalg.cholesky(definite(scatter)).T)
     return half.T @ half

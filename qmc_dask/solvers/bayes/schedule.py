@@ -11,7 +11,7 @@ WARM_START_AGE = FEATURES_FROM - 2  # So a warm start has one iteration to fit i
 WINDOW = 6  # Iterations over which the loss must have settled.
 RISE = 10  # A leave-one-out loss may end by creeping up. At this multiple of the tolerance, it is still swinging.
 
-# While the factors grow every step falls short. Longer ones, and some momentum, nearly halve the iterations.
+# While the factors grow every step falls short. Longer ones, and some momentum, can save half the iterations.
 GROWING = range(2, 6)
 OVER_RELAXATION = 1.35
 MOMENTUM = 0.2

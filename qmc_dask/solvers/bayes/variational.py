@@ -137,10 +137,8 @@ class Variational(Solver):
         column_prior = Prior.initial(variances, pinned=PINNED_IN_COLUMNS, bias=offset)
         random = math.sqrt(variances[0]) * normals(derive(problem.seed, 0), 0, problem.width, rank)
         if problem.init is None:
-            rows, columns = (
-                sides.at_prior_mean(row_prior, problem.height),
-                sides.at_prior_mean(column_prior, problem.width),
-            )
+            rows = sides.at_prior_mean(row_prior, problem.height)
+            columns = sides.at_prior_mean(column_prior, problem.width)
             age, inherited = 0, 0
         else:
             earlier, age = problem.init.factors, schedule.WARM_START_AGE

@@ -138,9 +138,8 @@ class LogBarrier(Solver):
 
     def factors(self, problem: Problem, state: State) -> Factors:
         found = cut_back(problem, state.row_values, state.columns.values, state.bound)
-        rows, columns = points.as_sides(
-            problem, found, penalty=2 * state.lam / state.bound**2
-        )  # The barrier near zero.
+        penalty = 2 * state.lam / state.bound**2  # The barrier's curvature at zero.
+        rows, columns = points.as_sides(problem, found, penalty)
         return Factors(rows, columns, points.with_noise(problem, state.link, state.loss), bound=state.bound)
 
     def _descent(self, problem: Problem) -> Descent:

@@ -65,9 +65,8 @@ def _residual_directions(problem: Problem, state: State, wanted: int) -> Array:
 
     start = normals(derive(problem.seed, 0, wanted), 0, problem.width, size)
     image = spectral.subspace_iteration(multiply, start, PASSES).image
-    values = (
-        np.linalg.eigvalsh(image.T @ image)[::-1].clip(0) ** 0.25
-    )  # The image has been multiplied by their squares.
+    # The image has been multiplied by the squared singular values, so its Gram matrix has their fourth powers.
+    values = np.linalg.eigvalsh(image.T @ image)[::-1].clip(0) ** 0.25
     # No more than `wanted` can be signal. The one after the next stands for the noise, in case the next is the offset.
     above_noise = values - values[min(wanted + 1, size - 1)]
     count = np.count_nonzero(above_noise[:wanted] >= STANDS_OUT * above_noise[0])

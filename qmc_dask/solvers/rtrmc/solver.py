@@ -7,9 +7,9 @@ For an orthonormal basis V and an offset c, the Gaussian cost is
 and under probit or logit it is min_W [ Σ_observed −log f + ½ λ² ‖W‖² ]. An iteration takes two rounds, one more for
 each Hessian product, and one more if thresholds are learned. Products are in float32, and the rest in float64.
 
-`step` has the published method, on `cost`, `grassmann` and `trust_region`. Three safeguards stand beside it, so that
-nothing needs tuning: `penalty`, `rank` and `offset`. Adding dimensions takes six rounds in place of a step, and the
-one check of the offset takes that and six steps.
+The module `step` has the published method, on `cost`, `grassmann` and `trust_region`. Three safeguards stand beside
+it, so that nothing needs tuning: `penalty`, `rank` and `offset`. Adding dimensions takes six rounds in place of a step,
+and the one check of the offset takes that and six steps.
 """
 
 import math
@@ -116,7 +116,8 @@ class RTRMC(Solver):
 
     def _advance(self, model: QuadraticModel, forcing: float) -> tuple[State, int]:
         """The published step, and then new thresholds and a new λ. Also returns the Hessian products taken."""
-        problem, (state, products) = model.problem, trust_region_step(model, forcing)
+        problem = model.problem
+        state, products = trust_region_step(model, forcing)
         if problem.likelihood.learns_edges:
             terms = points.threshold_terms(problem.blocks, state.link, state.rows, state.basis, state.offset)
             state = state._replace(link=problem.likelihood.with_better_edges(state.link, terms))
