@@ -295,3 +295,8 @@ def test_levels_in_another_order_cannot_change_an_evaluation():
 def test_generated_ratings_have_any_shape(shape):
     data, truth = qmc_dask.synthetic.ratings(*shape, 500)
     assert (data.shape, len(data)) == ((len(truth.left), len(truth.right)), 500) == (shape, 500)
+
+
+def test_a_gaussian_model_seeks_entries_above_its_mean_whatever_levels_read_them(parts):
+    model = fit(parts[0], rank=2, solver="variational", likelihood="gaussian", max_iter=5)
+    assert model.evaluate(parts[1], top=5, levels=[1, 2, 3, 4, 5, 9]) == model.evaluate(parts[1], top=5)

@@ -80,9 +80,11 @@ class CompletedMatrix:
         factors = self.base._replace(rows=row_side, columns=column_side)
         return Entries(factors, self.levels, assembly.take(i, rows.codes), assembly.take(j, columns.codes)), known
 
-    def require_levels(self, what: str) -> None:
+    def check_has_probabilities(self) -> None:
         if not self.levels:
-            raise InputError(f"{what} need levels, but this model is Gaussian. Fit with likelihood='probit' for them.")
+            raise InputError(
+                "Probabilities need levels, but this model is Gaussian. Fit with likelihood='probit' for them."
+            )
 
     def reading(self, given: dict[str, Any]) -> Options:
         """The user's options for reading data, which must use these levels."""

@@ -108,12 +108,12 @@ class Model(Summarised):
     @cached_property
     def row_factors(self) -> Array:
         """(rows, width), such that `latent` equals ``row_factors @ column_factors.T``. Biases are among the columns."""
-        return summaries.row_factors(self.matrix.factors)
+        return summaries.row_factors(self.matrix.rows.whole, self.matrix.base)
 
     @cached_property
     def column_factors(self) -> Array:
         """(columns, width)."""
-        return summaries.column_factors(self.matrix.factors)
+        return summaries.column_factors(self.matrix.columns.whole, self.matrix.base)
 
     @cached_property
     def spectrum(self) -> Array:
@@ -157,7 +157,7 @@ class Model(Summarised):
 
     def predict_proba(self, rows: Any, columns: Any) -> Array:
         """(n, K) the probability of each of `levels`."""
-        self.matrix.require_levels("Probabilities")
+        self.matrix.check_has_probabilities()
         return predicting.pairwise(self.matrix, rows, columns, Entries.probabilities)
 
     def predict_batches(self, pairs: Any, proba: bool = False, **options: Any) -> Iterator[dict[str, Any]]:
@@ -192,7 +192,7 @@ class Model(Summarised):
         means = errors.means(self.matrix.levels)
         if top is None:
             return means
-        wanted = recommending.relevant_entries(data, self.matrix.reading(options), relevant, self.settings["mean"])
+        wanted = recommending.relevant_entries(self.matrix, data, options, relevant, self.settings["mean"])
         return means | recommending.evaluate(self.matrix, self.seen, wanted, top, seen)
 
     def recommend(

@@ -60,7 +60,7 @@ def predict_batches(
 ) -> Iterator[dict[str, Any]]:
     """See `Model.predict_batches`."""
     if proba:
-        matrix.require_levels("Probabilities")
+        matrix.check_has_probabilities()
 
     def predict(triples: Triples) -> dict[str, Any]:
         entries, known = matrix.locate(triples.rows, triples.columns)

@@ -82,9 +82,11 @@ def similar(matrix: CompletedMatrix, wanted: Any, n: int, side: str) -> dict[str
     return {name: np.concatenate([part[name] for part in batches]) for name in batches[0]}
 
 
-def relevant_entries(data: Any, reading: Options, relevant: Any, mean: float) -> Triples:
+def relevant_entries(
+    matrix: CompletedMatrix, data: Any, options: dict[str, Any], relevant: Any, mean: float
+) -> Triples:
     """Those of `relevant` or more, in memory. By default, those above the middle of the levels, or else the mean."""
-    levels = reading.declared
+    levels, reading = matrix.levels, matrix.reading(options)
     if relevant is None:
         least = np.nextafter((levels.numbers[0] + levels.numbers[-1]) / 2 if levels else mean, np.inf)
     else:

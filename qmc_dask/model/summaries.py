@@ -8,9 +8,9 @@ from qmc_dask.kernels.vectors import Array
 SUPPORTED = 0.02  # The share of a dimension's variance that the data must have pinned down.
 
 
-def row_factors(factors: Factors) -> Array:
+def row_factors(rows: Side, factors: Factors) -> Array:
     """In the user's units. Any shift of all scores goes into the rows' biases, or else into one more lane."""
-    means, shift = factors.rows.means[:-1, : factors.lanes], _shift(factors)
+    means, shift = rows.means[:-1, : factors.lanes], _shift(factors)
     if factors.link.unit == 1 and not shift:
         return means
     scaled = means.astype(float) * factors.link.unit
@@ -21,8 +21,8 @@ def row_factors(factors: Factors) -> Array:
     return _frozen(scaled)
 
 
-def column_factors(factors: Factors) -> Array:
-    means = factors.columns.means[:-1, : factors.lanes]
+def column_factors(columns: Side, factors: Factors) -> Array:
+    means = columns.means[:-1, : factors.lanes]
     if factors.is_bayesian or not _shift(factors):
         return means
     return _frozen(np.column_stack([means, np.ones(len(means))]))

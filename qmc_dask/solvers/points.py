@@ -48,9 +48,9 @@ def balanced(rows: Array, columns: Array, rank: int) -> Balanced:
 def as_sides(problem: Problem, found: Balanced, penalty: float) -> tuple[Side, Side]:
     """With the ridge that ½ penalty · ‖X‖² puts on a new row or column."""
     precision = np.diag(penalty * found.singular_values)
-    return Side.point(found.rows, problem.row_counts, precision), Side.point(
-        found.columns, problem.column_counts, precision
-    )
+    rows = Side.point(found.rows, problem.row_counts, precision)
+    columns = Side.point(found.columns, problem.column_counts, precision)
+    return rows, columns
 
 
 def warm_start(problem: Problem, link: Link, rank: int) -> tuple[Balanced, float, Link]:

@@ -18,7 +18,7 @@ from qmc_dask.ingestion.candidates import Candidate
 from qmc_dask.ingestion.layout import headers
 from qmc_dask.ingestion.layout.comments import is_comment, without_comments
 from qmc_dask.ingestion.layout.dialects import SEPARATORS, Dialect, sniff
-from qmc_dask.ingestion.layout.header_rules import MISMATCH
+from qmc_dask.ingestion.layout.header_rules import mismatch
 from qmc_dask.ingestion.layout.roles import choose
 from qmc_dask.ingestion.layout.table import Layout
 from qmc_dask.ingestion.options import OF_SOME_SOURCES, TABLE, Options, number
@@ -53,9 +53,7 @@ class Table(NamedTuple):
         sample = [cells for cells in grid[above:] if any(cells)]
         layout = choose(header, sample, dialect.width, options)
         if max(layout.used) >= dialect.width:
-            raise InputError(
-                f"The header has {len(layout.names)} names, but the lines have {dialect.width} fields. {MISMATCH}"
-            )
+            raise mismatch(layout.names, dialect.width)
         return cls(candidate.text, dialect, layout, records[above - 1][0] if above else 0)
 
     def source(self, options: Options, tasks: int, amend: Callable[[Triples], Triples] | None = None) -> Source:

@@ -16,7 +16,6 @@ from .comments import is_comment
 from .heads import Head
 from .names import ends_in_id, is_name, names_ids, names_roles, plain_role
 
-MISMATCH = "Give it one name for each field, and put quotes around any value with a separator in it."
 _UNCLEAR = "The first line could be a header or data. Say which with --header or --no-header."
 
 
@@ -25,6 +24,13 @@ class Verdict(NamedTuple):
 
     line: int
     kind: Literal["header", "data", "field numbers"]
+
+
+def mismatch(header: list[str], width: int) -> InputError:
+    return InputError(
+        f"The header has {len(header)} names, but the lines have {width} fields. "
+        "Give it one name for each field, and put quotes around any value with a separator in it."
+    )
 
 
 def _header_if(condition: Any, head: Head) -> Verdict | None:
@@ -49,7 +55,7 @@ def has_too_many_names(head: Head) -> None:
     above = head.grid[line - 1] if line and options.header is None else []
     is_overlong = len(above) > head.width and not is_comment(above) and (options.wide or all(map(plain_role, above)))
     if is_overlong and any(map(options.is_value, head.grid[line])):
-        raise InputError(f"The header has {len(above)} names, but the lines have {head.width} fields. {MISMATCH}")
+        raise mismatch(above, head.width)
 
 
 def is_said_to_have_none(head: Head) -> Verdict | None:

@@ -6,7 +6,7 @@ from qmc_dask.errors import InputError
 from qmc_dask.ingestion.options import Options, number
 
 from .comments import is_comment
-from .header_rules import MISMATCH, decide
+from .header_rules import decide, mismatch
 from .heads import Grid, Head
 from .names import is_name
 
@@ -35,7 +35,7 @@ def _widened(header: list[str], body: Grid, width: int, options: Options) -> lis
     labels = [cells[0] for cells in body if len(cells) == width]
     numbers = np.array([number(label) for label in labels], float)
     if len(set(labels)) < len(labels) or not (options.wide or (np.diff(numbers) > 0).all()):
-        raise InputError(f"The header has {len(header)} names, but the lines have {width} fields. {MISMATCH}")
+        raise mismatch(header, width)
     return unnamed + header
 
 

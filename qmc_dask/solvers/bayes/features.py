@@ -1,4 +1,4 @@
-"""Pattern features: what can be told of a row from which columns it has observed, whatever the values; and likewise.
+"""Pattern features: what can be told of a row or a column from where its entries lie, whatever their values.
 
 They are a constant, the log of the count, and the leading singular vectors of the mask of observed entries, with each
 entry divided by the roots of its row's and its column's counts. Each side's are made orthogonal, with mean square 1

@@ -35,10 +35,11 @@ def evaluate(problem: Problem, state: State, basis: Array, offset: float) -> tup
 
 def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = np.float32) -> "QuadraticModel":
     """Solve every row, and keep what Hessian products in `dtype` need. It takes one round."""
+    ridge = _ridge(problem, state)
     solved, (totals, gram) = problem.blocks.map_sum(
-        _solve_with_derivatives, state.rows, state.link, state.offset, _ridge(problem, state), state.basis, exact, dtype
+        _solve_with_derivatives, state.rows, state.link, state.offset, ridge, state.basis, exact, dtype
     )
-    mean_curvature = totals.curvature / problem.size + _ridge(problem, state).refund
+    mean_curvature = totals.curvature / problem.size + ridge.refund
     # A column's Hessian is about WᵀW times its *share*: that of the rows which it has observed, plus λ².
     from_data = mean_curvature * problem.column_weights / problem.height
     shares = from_data + mean_curvature / problem.height + state.penalty  # With one more entry, for empty ones.
@@ -59,6 +60,7 @@ def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = n
         mean_curvature=mean_curvature,
         gradient_norm=gradient_norm,
         unit_gradient=pad(gradient / gradient_norm, dtype),
+        refund=ridge.refund,
         solutions=solved.map(attrgetter("solution")),
         basis=pad(state.basis, dtype),
         ridge_hessian=_padded_square(state.penalty * gram, dtype),
@@ -80,6 +82,7 @@ class QuadraticModel:
     unit_gradient: Array  # The gradient itself can be too small for float32.
 
     # For products and the preconditioner, padded and in their precision.
+    refund: float
     solutions: Blocks[Solution]
     basis: Array
     ridge_hessian: Array
@@ -107,8 +110,7 @@ class QuadraticModel:
 
     def hessian(self, vector: Array) -> Array:
         """Times a tangent vector. It takes one round."""
-        refund = _ridge(self.problem, self.state).refund
-        in_basis, in_offset = self.problem.blocks.sum(_product, self.solutions, refund, self.basis, vector)
+        in_basis, in_offset = self.problem.blocks.sum(_product, self.solutions, self.refund, self.basis, vector)
         in_basis = in_basis + vector[MATRIX] @ self.ridge_hessian
         return tangent(self.basis, in_basis, _if_offset_is_free(self.problem, in_offset))
 
