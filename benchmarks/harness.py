@@ -49,7 +49,7 @@ def peak_mb(process="self"):
     if not status.exists():
         return psutil.Process(None if process == "self" else process).memory_info().rss / 1e6
     return (
-        next(int(line.split()[1]) for line in status.read_text().splitlines() if line.startswith("VmHWM")) * 1024 / 1e6
+        sum(int(line.split()[1]) for line in status.read_text().splitlines() if line.startswith("VmHWM")) * 1024 / 1e6
     )
 
 

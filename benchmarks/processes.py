@@ -18,8 +18,8 @@ def wait_until(condition, seconds=90):
 
 
 class Processes:
-    def __init__(self, folder, workers=2, flags=(), **environment):
-        self.folder, self.flags, self.environment = Path(folder), list(flags), environment
+    def __init__(self, folder, workers=2, worker_flags=("--no-nanny",), **environment):
+        self.folder, self.worker_flags, self.environment = Path(folder), worker_flags, environment
         self.file, self.workers, self.scheduler = self.folder / "scheduler.json", [], None
         self.restart(workers)
 
@@ -40,7 +40,7 @@ class Processes:
         self.address = json.loads(self.file.read_text())["address"]
 
     def add_worker(self, *flags, **environment):
-        flags = "--nthreads=1", "--no-nanny", f"--local-directory={self.folder}", *flags
+        flags = "--nthreads=1", f"--local-directory={self.folder}", *self.worker_flags, *flags
         self.workers.append(self._start("worker", *flags, **environment))
         return self.workers[-1]
 
@@ -52,6 +52,6 @@ class Processes:
 
     def _start(self, role, *flags, **environment):
         command = [sys.executable, "-m", "dask", role, f"--scheduler-file={self.file}", "--host=127.0.0.1"]
-        command += ["--no-dashboard", "--dashboard-address=127.0.0.1:0", *self.flags, *flags]
+        command += ["--no-dashboard", "--dashboard-address=127.0.0.1:0", *flags]
         with open(self.folder / "cluster.log", "a") as log:
             return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | self.environment | environment)

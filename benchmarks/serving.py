@@ -8,8 +8,8 @@ import numpy as np
 
 import qmc_dask
 from qmc_dask import synthetic
+from qmc_dask.model.results import write_batches
 from qmc_dask.parallel.runners import serial_blas
-from qmc_dask.tables.results import write_batches
 
 from .harness import SHAPES, fresh, median_time, out_option, report, timed
 

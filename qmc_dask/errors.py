@@ -20,3 +20,15 @@ class StorageError(QMCError, OSError):
 
 class FitError(QMCError, RuntimeError):
     """A fit cannot start or cannot go on."""
+
+
+class StorageOutage(StorageError):
+    """Storage does not answer, which may pass."""
+
+
+class WorkLost(FitError):
+    """Workers have gone with results that Dask cannot compute again. The work must go back to what was saved."""
+
+
+class SchedulerLost(FitError):
+    """The cluster's scheduler has gone."""

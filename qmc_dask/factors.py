@@ -1,19 +1,25 @@
 """The plain record that every solver returns. It lives on the solver's own scale, which the link describes."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from qmc_dask.kernels import products
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.vectors import Array, pad
+from qmc_dask.kernels.vectors import Array
+from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.store.lazy import LazyArray
+
+# An array with a line for each id. A solver gives `Blocks` of it, and a large saved model has a `LazyArray`.
+Tall: TypeAlias = Any
 
 
 class MeanFormula(NamedTuple):
     """A new row's prior mean, from its n observed columns j: trend[0] + trend[1] log n + Σ effects[j] / √n."""
 
     trend: Array  # (2, lanes)
-    effects: Array | None  # (columns, lanes)
+    effects: Tall | None  # (columns, lanes)
     count_range: Array  # (2,) The fewest and most observations of a row in training, to which log n is clipped.
 
 
@@ -28,23 +34,32 @@ class SidePrior(NamedTuple):
 class Side(NamedTuple):
     """The rows, or the columns. Each array has one more entry, the last, that stands for an unknown id."""
 
-    means: Array  # (n + 1, width), padded to whole vectors
-    variances: Array | None  # (n + 1, width). A point estimate has none.
-    scales: Array  # (n + 1,) each one's factor on the inverse noise
-    counts: Array  # (n + 1,) uint32: each one's observations
+    means: Tall  # (n + 1, width), padded to whole vectors
+    variances: Tall | None  # (n + 1, width). A point estimate has none.
+    scales: Tall  # (n + 1,) each one's factor on the inverse noise
+    counts: Tall  # (n + 1,) uint32: each one's observations
     prior: SidePrior
 
-    @classmethod
-    def point(cls, factors: Array, counts: Array, precision: Array) -> "Side":
-        """A point estimate. An unknown id is the average one, and new rows are found by ridge regression."""
-        means = pad(np.vstack([factors, factors[counts > 0].mean(axis=0)]), np.float64)
-        return cls(means, None, np.ones(len(means), np.float32), with_unknown(counts), SidePrior(precision))
-
     @property
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, Tall]:
         """Those that have an entry for each id, by name."""
         arrays = {"means": self.means, "variances": self.variances, "scales": self.scales, "counts": self.counts}
         return {name: array for name, array in arrays.items() if array is not None}
+
+    @property
+    def is_lazy(self) -> bool:
+        return isinstance(self.means, LazyArray)
+
+    def with_arrays(self, make: Callable[[str], Tall]) -> "Side":
+        """With each of those replaced, given its name."""
+        return self._replace(**{name: make(name) for name in self.arrays})
+
+    def converted(self, own: Callable[[Tall], Tall], others: Callable[[Tall], Tall]) -> "Side":
+        """With a function applied to each of those, and another to any effects of the other side's ids."""
+        prior = self.prior
+        if prior.mean is not None and prior.mean.effects is not None:
+            prior = prior._replace(mean=prior.mean._replace(effects=others(prior.mean.effects)))
+        return self.with_arrays(lambda name: own(getattr(self, name)))._replace(prior=prior)
 
 
 class Factors(NamedTuple):
@@ -71,6 +86,12 @@ class Factors(NamedTuple):
     @property
     def rank(self) -> int:
         return self.lanes - 2 if self.is_bayesian else self.lanes
+
+    def converted(self, convert: Callable[[Tall], Tall]) -> "Factors":
+        """With a function applied to every tall array."""
+        return self._replace(
+            rows=self.rows.converted(convert, convert), columns=self.columns.converted(convert, convert)
+        )
 
     def transposed(self) -> "Factors":
         return self._replace(rows=self.columns, columns=self.rows)
@@ -99,3 +120,8 @@ class Factors(NamedTuple):
 def with_unknown(counts: Array) -> Array:
     """Counts with the unknown id's at the end."""
     return np.append(counts, 0).astype(np.uint32)
+
+
+def counts_with_unknown(counts: Blocks[Array]) -> Blocks[Array]:
+    """The same, of blocks."""
+    return counts.view(np.astype, np.uint32).appended(0)

@@ -4,7 +4,7 @@ import numbers
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,27 +12,30 @@ from dask.utils import parse_bytes
 
 from qmc_dask.data import ids
 from qmc_dask.data.levels import Levels
-from qmc_dask.data.observations import Observations
+from qmc_dask.data.observations import COPYING, Observations
 from qmc_dask.display import counted, say
 from qmc_dask.errors import MAX_RANK, FitError, InputError
 from qmc_dask.ingestion import readers
 from qmc_dask.ingestion.pipeline import as_observations
 from qmc_dask.likelihoods import choice as likelihoods
+from qmc_dask.model.delivery import Destination
 from qmc_dask.model.matrix import CompletedMatrix
 from qmc_dask.model.model import Model, load
 from qmc_dask.model.ranking import Seen, SeenSoFar
-from qmc_dask.model.schema import Description
 from qmc_dask.model.validation import Validation
+from qmc_dask.parallel.choice import choose_runner
+from qmc_dask.parallel.parcels import serial_blas
 from qmc_dask.parallel.preflight import check_cluster
-from qmc_dask.parallel.runners import ClusterRunner, choose_runner, serial_blas
+from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers import choice
 from qmc_dask.solvers.base import Solver
-from qmc_dask.solvers.checkpoints import Checkpoint
-from qmc_dask.solvers.loop import Loop, Outcome
-from qmc_dask.solvers.planning import plan
+from qmc_dask.solvers.checkpoints import Checkpoint, Identity
+from qmc_dask.solvers.loop import Loop
+from qmc_dask.solvers.planning import Planner
 from qmc_dask.solvers.problem import Problem, WarmStart
 from qmc_dask.store import groups, locations
 from qmc_dask.store.locations import Location, is_location
+from qmc_dask.store.manifests import Entry
 
 
 def fit(
@@ -47,6 +50,8 @@ def fit(
     validation: Any = None,
     init: Model | Location | None = None,
     forget: bool = False,
+    path: Location | Destination | None = None,
+    force: bool = False,
     checkpoint: Location | Checkpoint | None = None,
     threads: int | None = None,
     client: Any = None,
@@ -79,10 +84,12 @@ def fit(
         the new model is of `data` alone, which must therefore include the old data.
     forget
         Go on even though `data` lacks ids that `init` knows, or most of its observations.
+    path, force
+        Where to save the model, and whether to replace an older one. Workers write a large one there themselves.
     checkpoint
         A path at which to save progress, and from which to resume.
     threads, client
-        Where tasks run. By default on the active Dask client if there is one, and else on all cores.
+        Where tasks run. By default on all cores, or on the active Dask client if the fit is large enough to gain by it.
     memory_limit
         Bytes, or text such as "4GB". A store that does not fit is read again in each pass.
     progress
@@ -97,17 +104,25 @@ def fit(
     if forget and init is None:
         raise InputError("--forget concerns the model given as --init. Give that too.")
     runner, limit, earlier = choose_runner(threads, client), _bytes(memory_limit), _earlier(init)
+    destination = path if isinstance(path, Destination) else Destination(path, force)
     if checkpoint is not None:
         checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
         locations.check_apart([checkpoint.path], readers.places([data, validation, init]))
         groups.check_writable(checkpoint.path, "checkpoint", force=True)
+    if destination.path:  # A model may replace the one that it started from, which is its own earlier version.
+        locations.check_apart(
+            [destination.path, checkpoint.path if checkpoint else None], readers.places([data, validation])
+        )
+        groups.check_writable(destination.path, "model", destination.force)
     for_data, for_validation = share_options(options, data, validation)
     whole = as_observations(data, runner, progress, **for_data)
-    if isinstance(runner, ClusterRunner):
-        check_cluster(runner, *([f"{whole.stored.folder}/zarr.json"] if whole.stored else []))
     start = _warm_start(earlier, whole, forget)
     is_share = isinstance(validation, numbers.Real)
-    train, validation = whole.split_in_place(float(validation), seed, runner) if is_share else (whole, validation)
+    train = whole
+    if is_share:
+        splitter = choose_runner(threads, client, work=lambda: COPYING * len(whole))
+        check_cluster(splitter, *readers.stores_in(whole))
+        train, validation = whole.split_in_place(float(validation), seed, splitter)
     if not len(train):
         raise InputError("There are no observations to fit.")
 
@@ -117,14 +132,15 @@ def fit(
     if tol and not solver.tol:
         warnings.warn(f"tol has no effect on the {solver.name} solver, which runs for its draws.", stacklevel=2)
     seed, tol = int(seed), solver.tol if tol is None else tol
-    bounds, streamed = plan(solver, train, rank, runner, limit)
-    if is_share and not streamed:  # There is room, so the store need not be read again for each validation.
-        validation = validation.in_memory()
-    problem = Problem(train, likelihood, rank, seed, tol, runner, bounds, streamed, start)
+    levels = likelihood.levels(train.labels.levels)
+    held_out = _held_out(validation, levels, for_validation, runner)
+    planner = Planner(solver, train, rank, limit)
+    runner = choose_runner(threads, client, planner.work)
+    check_cluster(runner, *readers.stores_in([whole, held_out]))
+    problem = Problem(train, likelihood, rank, seed, tol, runner, planner.plan(runner), start)
     problem.pulse = pulse or problem.pulse
     solver.check(problem)
-    where = f"in {counted(len(bounds), 'task')}" + (", streamed from the store" if streamed else "")
-    say(f"Fitting rank {rank} by {solver.name} with the {likelihood.name} likelihood, {where}", progress)
+    say(f"Fitting rank {rank} by {solver.name} with the {likelihood.name} likelihood, {_where(problem)}", progress)
 
     settings = {
         "solver": solver.name,
@@ -133,13 +149,12 @@ def fit(
         "likelihood": likelihood.describe(),
         "seed": seed,
     }
-    levels = likelihood.levels(train.labels.levels)
-    held_out = _held_out(validation, levels, for_validation)
     loop = Loop(
         solver,
         problem,
+        planner,
         max_iter=max_iter or solver.max_iter(train),
-        settings=cache(lambda: settings | _inputs(problem, held_out)),
+        identity=Identity(settings | {"tol": tol, "init": _checksum(start)}, {"data": train, "validation": held_out}),
         validate=Validation(held_out, train.labels, levels) if held_out else None,
         checkpoint=checkpoint,
         callback=callback,
@@ -147,20 +162,16 @@ def fit(
     )
     try:
         with serial_blas():
-            outcome = loop.run()
+            matrix, description = loop.run(partial(destination.deliver, levels, settings))
     except np.linalg.LinAlgError as error:
         raise FitError(f"The fit broke down ({error}). Check any sigma or thresholds given.") from error
-    return Model(_matrix(outcome, train, levels), _description(outcome, train, settings), SeenSoFar(Seen(whole)))
+    return Model(matrix, description, SeenSoFar(Seen(whole)))
 
 
-def _matrix(outcome: Outcome, data: Observations, levels: Levels) -> CompletedMatrix:
-    factors = outcome.factors.transposed() if data.labels.transposed else outcome.factors
-    return CompletedMatrix.of(data.row_ids, data.column_ids, factors, levels)
-
-
-def _description(outcome: Outcome, data: Observations, settings: dict[str, Any]) -> Description:
-    of_data = {"mean": data.tally.mean, "mean_weight": data.tally.mean_weight}
-    return Description(outcome.history, outcome.converged, outcome.stop_reason, settings | of_data)
+def _where(problem: Problem) -> str:
+    plan, place = problem.plan, " of the cluster" if problem.runner.is_cluster else ""
+    notes = [", streamed from the store"] * plan.streamed + [", spilling to the workers' disks"] * plan.spills
+    return f"on {counted(min(len(plan.bounds), problem.runner.slots()), 'thread')}{place}{''.join(notes)}"
 
 
 def _check_numbers(rank: Any, max_iter: Any, tol: Any, seed: Any) -> None:
@@ -195,13 +206,13 @@ def _without(options: dict[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in names}
 
 
-def _held_out(validation: Any, levels: Levels, options: dict[str, Any]) -> Observations | None:
+def _held_out(validation: Any, levels: Levels, options: dict[str, Any], runner: Runner) -> Observations | None:
     """Validation data, read as the training data was."""
     if validation is None:
         return None
     on_scale = {"as_is": True, "levels": levels.values} if levels else {"as_is": True}
     reading: dict[str, Any] = {} if readers.is_stored(validation) else options | on_scale
-    held_out = as_observations(validation, **reading)
+    held_out = as_observations(validation, runner, **reading)
     if not len(held_out):
         raise InputError("There are no observations to validate on.")
     return held_out
@@ -223,8 +234,8 @@ def _check_nothing_is_forgotten(earlier: CompletedMatrix, data: Observations, fo
     for name, axis, present in (("rows", earlier.rows, found[0]), ("columns", earlier.columns, found[1])):
         observed = np.flatnonzero(axis.whole.counts[:-1])
         if len(absent := np.setdiff1d(observed, present)):
-            losses.append(f"{len(absent):,} of its {len(observed):,} {name} (such as {axis.ids[absent[0]]})")
-    if 2 * len(data) < (fitted := int(earlier.rows.whole.counts.sum())):
+            losses.append(f"{len(absent):,} of its {len(observed):,} {name} (such as {axis.tall_ids[absent[0]]})")
+    if 2 * len(data) < (fitted := int(np.sum(earlier.rows.whole.counts))):
         losses.append(f"most of its {fitted:,} observations")
     if losses:
         raise InputError(
@@ -245,8 +256,6 @@ def _warm_start(earlier: CompletedMatrix | None, data: Observations, forget: boo
     return WarmStart(factors, *data.labels.orient(*found))
 
 
-def _inputs(problem: Problem, held_out: Observations | None) -> dict[str, Any]:
-    """What a checkpoint must agree with, beside the model's settings."""
-    start = problem.init and groups.Entry.of(problem.init.factors.columns.means).crc32
-    validation = held_out and held_out.fingerprint
-    return {"data": problem.data.fingerprint, "validation": validation, "tol": problem.tol, "init": start}
+def _checksum(start: WarmStart | None) -> int | None:
+    """By which a checkpoint knows the model that its fit started from."""
+    return None if start is None else Entry.of(np.asarray(start.factors.columns.means)).crc32

@@ -1,5 +1,6 @@
 """Adapters for scikit-learn. Only this module imports it."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from qmc_dask.ingestion.checks.strays import Histogram, Strays, check_strays
 from qmc_dask.ingestion.options import Options, spelled
 from qmc_dask.ingestion.pipeline import ingest
 from qmc_dask.ingestion.values import code_values
+from qmc_dask.model.matrix import Entries
 
 
 class _Estimator(BaseEstimator):
@@ -141,7 +143,7 @@ class OrdinalImputer(OneToOneFeatureMixin, TransformerMixin, _Estimator):
             model = model.fold_in((first + rows, columns, levels.decode(levels.encode(numbers[rows, columns]))))
         rows, columns = np.nonzero(blank)
         entries = model.matrix.entries(model.matrix.rows.find(first + rows), np.ascontiguousarray(columns))
-        cells[blank] = entries.fills(expected=self.fill == "expected")
+        cells[blank] = entries.compute(partial(Entries.fills, expected=self.fill == "expected"))
         return cells
 
     def _read(self, X: Any, reset: bool) -> tuple[np.ndarray, np.ndarray]:

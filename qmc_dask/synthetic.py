@@ -197,7 +197,7 @@ def _generate(
         for a, b in pairwise(bounds)
     )
     labels = Labels(np.arange(len(long)), np.arange(len(short)), transposed, levels)
-    return Generated(build(labels, makers, path, force), truth)
+    return Generated(build(labels, makers, int(ends[-1]), path, force), truth)
 
 
 def _block(

@@ -13,7 +13,9 @@ from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.ordinal import Ordinal
 from qmc_dask.parallel.blocks import Blocks
-from qmc_dask.parallel.runners import choose_runner, serial_blas
+from qmc_dask.parallel.choice import choose_runner
+from qmc_dask.parallel.layouts import Layout
+from qmc_dask.parallel.parcels import serial_blas
 
 
 def gamma_alpha(likelihood: Ordinal, alpha: float) -> float:
@@ -60,9 +62,9 @@ class SamplingGraph(NamedTuple):
 def sampling_graph(data: Any) -> SamplingGraph:
     """The two leading singular values and the components of the pattern of observed entries."""
     data = as_observations(data)
-    runner, width = choose_runner(), len(data.labels.short_ids)
-    keep = data.stored is None or 26 * data.n_observations < runner.memory()
-    blocks = Blocks.read(runner, data.reader, data.bounds(runner.slots()), keep)
+    runner, width = choose_runner(work=lambda: 2e-8 * len(data)), len(data.labels.short_ids)
+    keep = data.stored is None or 26 * data.n_observations < runner.room().free
+    blocks = Blocks.read(runner, Layout.of(data.bounds(runner.slots()), runner.homes()), data.reader, keep)
     roots = blocks.sum(_roots, width, combine=assembly.merge_components)
     vectors = np.column_stack([data.tally.short_counts, np.random.default_rng(0).standard_normal((width, 15))])
     bases, images, values = np.empty((width, 0)), np.empty((width, 0)), np.zeros(2)

@@ -13,9 +13,9 @@ from qmc_dask.kernels.variational import COLUMN_BIAS, PINNED_IN_ROWS, ROW_BIAS, 
 from qmc_dask.kernels.vectors import pad
 from qmc_dask.solvers.bayes import sides
 from qmc_dask.solvers.bayes.basis import canonical
-from qmc_dask.solvers.bayes.columns import Steps, improve_columns
-from qmc_dask.solvers.bayes.priors import Moments, Prior
-from qmc_dask.solvers.bayes.rows import RowSums
+from qmc_dask.solvers.bayes.columns import Steps, step
+from qmc_dask.solvers.bayes.priors import Prior
+from qmc_dask.solvers.bayes.rows import FromRows
 from qmc_dask.solvers.bayes.schedule import phase_at
 
 
@@ -166,30 +166,27 @@ def test_columns_that_see_every_row_reach_their_optimum_in_one_step(is_high_sign
     priors = Prior.initial(np.array([0.5, 0.2, 0.1, 0.3]), ROW_BIAS, 0.4).at(
         np.ones((6, 1), np.float32), np.full(6, 50)
     )
-    start, link = sides.at_prior_mean(priors.prior, 6), links.Link(links.GAUSSIAN, np.empty(0), np.empty(0))
+    start, link = sides.at_prior_mean(range(6), priors.prior), links.Link(links.GAUSSIAN, np.empty(0), np.empty(0))
 
-    def step(columns, last):
+    def stepped(columns, last):
         gradients = (values - rows @ columns.means[:, :4].T).T @ rows
         gradients[:, ROW_BIAS] = 0
-        sums = RowSums(
-            columns=ColumnTerms(pad(gradients, np.float32), np.full(6, 50, np.float32), None),
+        sums = FromRows(
+            terms=ColumnTerms(pad(gradients, np.float32), np.full(6, 50, np.float32), None),
             row_squares=pad(np.tile((rows**2).sum(axis=0), (6, 1)), np.float32) if is_high_signal else None,
-            moments=Moments(50, rows.T @ rows, None, None, None),
-            left_out=None,
-            left_out_weight=0,
         )
-        return improve_columns(columns, priors, sums, last, link, phase_at(20, False, False))
+        return step(columns, priors, sums, rows.T @ rows / 50, last, link, phase_at(20, False, False))
 
     precision, design = np.diag(1 / np.array([0.5, 0.2, 0.3])), rows[:, free]
     hessian = precision + design.T @ design
     optimum = np.linalg.solve(hessian, design.T @ (values - rows[:, [ROW_BIAS]]) + (precision @ [0, 0, 0.4])[:, None]).T
-    columns, steps = step(start, Steps.none(start))
+    columns, steps = stepped(start, Steps.none(start))
     np.testing.assert_allclose(columns.means[:, free], optimum, atol=1e-5)
     np.testing.assert_allclose(columns.variances[:, free], np.tile(1 / hessian.diagonal(), (6, 1)), rtol=1e-5)
     assert (columns.means[:, 2] == 1).all()
     assert not columns.variances[:, 2].any()
 
     twice_too_far = steps._replace(vectors=2 * steps.vectors, slopes=2 * steps.slopes)
-    _, after = step(start._replace(means=start.means + twice_too_far.vectors), twice_too_far)
+    _, after = stepped(start._replace(means=start.means + twice_too_far.vectors), twice_too_far)
     np.testing.assert_allclose(after.damping, 1.7, rtol=1e-3)
     np.testing.assert_allclose(after.vectors, -steps.vectors / 1.7, atol=1e-4)

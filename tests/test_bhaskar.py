@@ -10,7 +10,7 @@ import qmc_dask
 from qmc_dask import FitError, InputError, LogBarrier, Logit, Probit, ProjectedGradient, fit, synthetic, theory
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.bhaskar import nesterov
-from qmc_dask.solvers.problem import Problem
+from qmc_dask.solvers.problem import Plan, Problem
 
 PAPER = synthetic.paper_likelihood(5)
 
@@ -47,9 +47,11 @@ def test_objective_and_gradient_match_a_dense_reference(bounds, likelihood, cdf)
         chances = cdf(edges[frame["value"]] - scores) - cdf(edges[frame["value"] - 1] - scores)
         return -np.log(chances).sum() - 0.7 * np.log(1 - (0.18 * x) ** 2).sum()
 
-    problem, link = Problem(data, likelihood, 2, 0, 0.0, Runner(2), bounds), likelihood.start(data)[0]
+    problem, link = Problem(data, likelihood, 2, 0, 0.0, Runner(2), Plan(bounds)), likelihood.start(data)[0]
     u, v, du, dv = (0.5 * rng.normal(size=(n, 3)) for n in (40, 25, 40, 25))
-    state = nesterov.Descent(problem, problem.blocks).start(u, v, link, 1.0, np.array([0.7]))
+    state = nesterov.Descent(problem, problem.blocks).start(
+        problem.spread(problem.rows, u), v, link, 1.0, np.array([0.7])
+    )
     assert state.objective == pytest.approx(objective(u, v), rel=1e-9)
     descents = state.rows.joined().descent, state.columns.descent
     squares = (2 * 0.18 * u @ v.T / (1 - (0.18 * u @ v.T) ** 2)) ** 2

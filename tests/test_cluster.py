@@ -19,7 +19,9 @@ from benchmarks.processes import Processes, wait_until
 from qmc_dask import FitError, InputError, fit, status, submit
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.parallel.clusters import connect, local_cluster
-from qmc_dask.parallel.runners import ClusterRunner, Runner
+from qmc_dask.parallel.layouts import Layout
+from qmc_dask.parallel.remote import ClusterRunner
+from qmc_dask.parallel.runners import Runner
 from qmc_dask.store import groups
 
 LONG = {"solver": "variational", "rank": 2, "max_iter": 40, "tol": 0.0}
@@ -56,12 +58,16 @@ def client(processes):
 
 def test_a_cluster_gives_the_same_bits_as_threads(client, store, solver):
     options = {"rank": 2, "solver": solver, "max_iter": 3}
-    assert identical(fit(store.stored.url, **options), fit(store, threads=2, **options))
+    assert identical(fit(store.stored.url, client=client, **options), fit(store, threads=2, **options))
 
 
 def test_a_tree_of_many_tasks_adds_in_the_same_order(client):
     def total(runner):
-        blocks = Blocks.read(runner, lambda k, _: np.random.default_rng(k).random, [[k, k + 1] for k in range(70)])
+        blocks = Blocks.read(
+            runner,
+            Layout.of([[k, k + 1] for k in range(70)], runner.homes(), runner.is_cluster),
+            lambda k, _: np.random.default_rng(k).random,
+        )
         return blocks.map_sum(divmod, 0.1)[1]
 
     found = [total(runner) for runner in (ClusterRunner(client), Runner(2))]
@@ -72,7 +78,7 @@ def test_ingest_on_the_cluster(client, parts, tmp_path):
     frame = parts[1].to_frame()
     frame.to_csv(tmp_path / "a.csv", index=False)
     for k, source in enumerate([tmp_path / "a.csv", dd.from_pandas(frame, 3).persist()]):
-        assert triples(qmc_dask.ingest(source, tmp_path / f"{k}.zarr")) == triples(parts[1])
+        assert triples(qmc_dask.ingest(source, tmp_path / f"{k}.zarr", client=client)) == triples(parts[1])
 
 
 def test_many_rounds_leave_nothing_behind(client, parts):
@@ -82,7 +88,7 @@ def test_many_rounds_leave_nothing_behind(client, parts):
         if line["iteration"] % 25 == 20:
             tasks[line["iteration"]] = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
 
-    fit(parts[0], callback=watch, **LONG | {"max_iter": 120})
+    fit(parts[0], client=client, callback=watch, **LONG | {"max_iter": 120})
     assert tasks[120] <= tasks[45] + 10
 
 
@@ -97,11 +103,11 @@ def test_a_worker_killed_in_round_five_and_one_that_joins(client, processes, sto
         if line["iteration"] == 35:
             assert all(client.has_what().values()), "the newcomer holds blocks"
 
-    assert identical(fit(store, callback=meddle, **LONG), direct)
+    assert identical(fit(store, client=client, callback=meddle, **LONG), direct)
 
 
 def test_more_workers_bring_more_tasks(client, processes, store, direct, monkeypatch):
-    monkeypatch.setattr("qmc_dask.solvers.planning.LEAST_TASK", 1000)
+    monkeypatch.setattr("qmc_dask.solvers.planning.LEAST_SLOT", 1000)
 
     def meddle(line):
         if line["iteration"] == 12:
@@ -111,7 +117,7 @@ def test_more_workers_bring_more_tasks(client, processes, store, direct, monkeyp
         if line["iteration"] == 20:
             assert sum(map(bool, client.has_what().values())) == 3
 
-    np.testing.assert_allclose(dense(fit(store, callback=meddle, **LONG)), dense(direct), atol=0.01)
+    np.testing.assert_allclose(dense(fit(store, client=client, callback=meddle, **LONG)), dense(direct), atol=0.01)
 
 
 def test_a_worker_without_the_package_is_named(client, processes, store, tmp_path):
@@ -119,15 +125,15 @@ def test_a_worker_without_the_package_is_named(client, processes, store, tmp_pat
     processes.add_worker(PYTHONPATH=str(tmp_path), PYTHONSAFEPATH="1")
     client.wait_for_workers(3, timeout=60)
     with pytest.raises(FitError, match=r"worker tcp://127\.0\.0\.1:\d+ cannot import qmc_dask.*Install"):
-        fit(store)
+        fit(store, client=client)
 
 
 def test_an_unseen_store_and_too_little_memory_are_named(client, parts):
     with pytest.raises(FitError, match=r"worker tcp://127\.0\.0\.1:\d+ cannot see memory://private"):
-        fit(qmc_dask.ingest(parts[0], "memory://private.zarr", threads=1))
+        fit(qmc_dask.ingest(parts[0], "memory://private.zarr", threads=1), client=client)
     wide = qmc_dask.synthetic.low_rank(3_000_000, 5, 1, p=1e-4).data
     with pytest.raises(FitError, match=r"needs about [\d,]+ MB .* the workers can use [\d,]+ MB"):
-        fit(wide, rank=1000, solver="rtrmc")
+        fit(wide, rank=1000, solver="rtrmc", client=client)
 
 
 def test_a_job_outlives_its_submitter(client, processes, parts, tmp_path, cli):
@@ -208,7 +214,7 @@ def test_a_failed_job_says_why(client, store, tmp_path):
 
 def test_no_workers_is_a_message_and_not_a_hang(client, processes, store):
     with dask.config.set({"qmc-dask.worker-timeout": 0.5}), pytest.raises(FitError, match="no workers"):
-        fit(store, solver=SOLVERS["variational"], callback=lambda _: processes.kill(*processes.workers))
+        fit(store, solver=SOLVERS["variational"], client=client, callback=lambda _: processes.kill(*processes.workers))
 
 
 def listening(processes):

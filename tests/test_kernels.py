@@ -103,7 +103,7 @@ def test_variational_sweep(rank):
     u32, v32, t32, mean32, precision32 = (pad(x, np.float32) for x in (u, v, t, mean, precision))
     own, columns = Posterior(u32, blank(u32), np.ones(9, np.float32)), Posterior(v32, t32, np.ones(70, np.float32))
     link, prior = Link.ordinal(links.PROBIT, THRESHOLDS), RowPrior(mean32, precision32, np.inf)
-    terms = sweep(block, link, own, prior, Packed.of(columns, has_scales=False))
+    terms = sweep(block, link, own, prior, Packed.of(columns))
     np.testing.assert_allclose(terms.curvatures, w.sum(axis=0), rtol=2e-3)
     for found, expected in [(own.means, u + step), (own.variances, s), (terms.gradients, sums)]:
         np.testing.assert_allclose(found[:, :used], expected, rtol=2e-3, atol=1e-3)

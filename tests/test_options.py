@@ -69,7 +69,7 @@ def test_an_option_needs_only_one_input_that_takes_it(cli, ratings):
         ("generate quantized g.zarr --levels 4 --thresholds 0,1", "do not make 4 levels"),
         ("fit ratings.csv n.zarr --scheduler tcp://127.0.0.1:1 --scheduler-file a.json", "not both"),
         ("fit ratings.csv n.zarr --forget", "--init"),
-        ("recommend m.zarr ratings.csv -o new/", "is a folder"),
+        ("similar m.zarr 201 -o new/", "is a folder"),
         ("status job --timeout 1", "--wait"),
     ],
 )

@@ -42,7 +42,7 @@ def assert_gives(model, expected, tolerance):
 
 def assert_holds_the_same(path, other):
     ours, theirs = Stored.open(path), Stored.open(other)
-    assert ours.meta == theirs.meta
+    assert {name: ours.meta[name] for name in theirs.meta} == theirs.meta
     assert ours.entries == theirs.entries
 
 

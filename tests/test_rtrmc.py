@@ -8,7 +8,7 @@ from qmc_dask import RTRMC, fit, synthetic
 from qmc_dask.kernels.vectors import pad
 from qmc_dask.likelihoods import choice as likelihoods
 from qmc_dask.parallel.runners import Runner
-from qmc_dask.solvers.problem import Problem
+from qmc_dask.solvers.problem import Plan, Problem
 from qmc_dask.solvers.rtrmc import cost, grassmann
 from qmc_dask.solvers.rtrmc.state import State
 from qmc_dask.solvers.rtrmc.trust_region import truncated_cg
@@ -29,8 +29,8 @@ def observed(left, right, share=0.2):
 def test_taylor_slopes_of_gradient_and_exact_hessian(likelihood):
     rng, frame = np.random.default_rng(0), synthetic.quantized(40, 25, 3, p=0.5).data.to_frame()
     data = qmc_dask.ingest((frame["row"], frame["column"], frame["value"], rng.uniform(0.3, 3, len(frame))))
-    problem = Problem(data, likelihoods.named(likelihood), 3, 0, 0.0, Runner(2), data.bounds(3))
-    basis, rows = np.linalg.qr(rng.normal(size=(25, 3)))[0], problem.spread(np.zeros((40, 3)))
+    problem = Problem(data, likelihoods.named(likelihood), 3, 0, 0.0, Runner(2), Plan(data.bounds(3)))
+    basis, rows = np.linalg.qr(rng.normal(size=(25, 3)))[0], problem.spread(problem.rows, np.zeros((40, 3)))
     state = State(rows, basis, 0.2, problem.likelihood.start(data)[0], 3, penalty=0.09)
     model = cost.quadratic_model(problem, state, exact=True, dtype=float)
     direction = grassmann.tangent(basis, pad(rng.normal(size=(25, 3)), float), offset=0.7)

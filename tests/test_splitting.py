@@ -63,7 +63,6 @@ def test_validation_on_a_store_still_streams(tmp_path, monkeypatch):
     for name in (
         "synthetic.STORED_CHUNK",
         "data.observations.BLOCK_SIZE",
-        "solvers.problem.BLOCK_SIZE",
         "solvers.planning.BLOCK_SIZE",
     ):
         monkeypatch.setattr(f"qmc_dask.{name}", 40_000)

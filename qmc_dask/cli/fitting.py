@@ -36,21 +36,22 @@ def fit(
 ) -> None:
     """Fit a model to DATA, a store or raw files. If it is interrupted, run it again to resume."""
     from qmc_dask.fitting import fit
-    from qmc_dask.ingestion import readers
     from qmc_dask.solvers.checkpoints import Checkpoint
-    from qmc_dask.store import groups, locations
+    from qmc_dask.store import locations
 
     arguments = options.fit_arguments(given)
     kept = Checkpoint(checkpoint or f"{locations.locate(model)}.checkpoint", final=checkpoint is not None)
-    # A model may replace the one that it started from, which is its own earlier version.
-    locations.check_apart([model, kept.path], readers.places([*data, arguments.get("validation")]))
-    groups.check_writable(model, "model", force)
     kept.every = kept.every if checkpoint_every is None else checkpoint_every
     with options.running(given) as where:
         fitted = fit(
-            data[0] if len(data) == 1 else list(data), checkpoint=kept, progress=progress, **where, **arguments
+            data[0] if len(data) == 1 else list(data),
+            path=model,
+            force=force,
+            checkpoint=kept,
+            progress=progress,
+            **where,
+            **arguments,
         )
-    fitted.save(model, force=force)
     if checkpoint is None:
         locations.remove(locations.locate(kept.path))
     options.show(fitted.summary())

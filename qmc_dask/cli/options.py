@@ -40,6 +40,13 @@ def weight(text: str) -> Any:
 force = click.option("--force", is_flag=True, help="Replace an earlier result at the same path.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 output = click.option("-o", "--out", metavar="FILE", help="A .csv, .tsv or .parquet file; by default, standard output.")
+results = click.option(
+    "-o",
+    "--out",
+    metavar="FILE",
+    help="A .csv, .tsv or .parquet file, or FOLDER/ for Parquet in parts, which is how a cluster writes it; "
+    "by default, standard output.",
+)
 progress = click.option("--progress/--no-progress", default=True, help="Show progress and choices on standard error.")
 
 reading = Group(
@@ -92,10 +99,9 @@ remote = Group(
     flag("--tls-cert", "Our certificate.", metavar="FILE"),
     flag("--tls-key", "Our private key.", metavar="FILE"),
 )
-local = Group(
-    flag("--threads", "Run on this many threads; by default, one for each core.", int),
-    flag("--workers", "Run on a local cluster of this many processes.", int),
-)
+workers = flag("--workers", "Run on a local cluster of this many processes.", int)
+local = Group(flag("--threads", "Run on this many threads; by default, one for each core.", int), workers)
+cluster = Group(workers, *remote.options)
 
 
 def model_options(command: Callable[..., Any]) -> Any:

@@ -27,6 +27,7 @@ def _left_out(data: str | None, include_seen: bool) -> Any:
 @include_seen
 @click.option("--relevant", metavar="VALUE", help="With --top: the least value that should be found.")
 @options.reading
+@options.cluster
 def evaluate(
     model: str,
     data: str,
@@ -40,28 +41,32 @@ def evaluate(
     """Measure a model's errors on held-out data."""
     from qmc_dask.model.model import load
 
-    errors = load(model).evaluate(
-        data, top=top, seen=_left_out(seen, include_seen), relevant=relevant, **options.reading.take(given)
-    )
+    fitted, left_out = load(model), _left_out(seen, include_seen)
+    with options.running(given) as where:
+        errors = fitted.evaluate(
+            data, top=top, seen=left_out, relevant=relevant, **where, **options.reading.take(given)
+        )
     options.show(errors, as_json)
 
 
 @click.command()
 @click.argument("model")
 @click.argument("pairs")
-@options.output
+@options.results
 @click.option("--proba", is_flag=True, help="Add each level's probability.")
 @options.reading
+@options.cluster
 @options.force
 def predict(model: str, pairs: str, out: str | None, proba: bool, force: bool, **given: Any) -> None:
     """Predict the value of each (row, column) in PAIRS."""
     from qmc_dask.ingestion import readers
     from qmc_dask.model.model import load
-    from qmc_dask.store import outputs
-    from qmc_dask.tables.results import write_batches
+    from qmc_dask.store import locations
 
-    outputs.check_file(out, force, readers.places([model, pairs]))
-    write_batches(load(model).predict_batches(pairs, proba, **options.reading.take(given)), out)
+    locations.check_apart([out], readers.places([model]))
+    fitted = load(model)
+    with options.running(given) as where:
+        fitted.write_predictions(pairs, out, proba, force=force, **where, **options.reading.take(given))
 
 
 @click.command()
@@ -73,7 +78,8 @@ def predict(model: str, pairs: str, out: str | None, proba: bool, force: bool, *
 @click.option("--exclude", metavar="FILE", help="A file of column ids to pass over.")
 @click.option("--fold-in", "new", metavar="DATA", help="First add the new rows and columns in this data.")
 @include_seen
-@options.output
+@options.results
+@options.cluster
 @options.force
 def recommend(
     model: str,
@@ -84,25 +90,27 @@ def recommend(
     include_seen: bool,
     out: str | None,
     force: bool,
-    **files: str | None,
+    allow: str | None,
+    exclude: str | None,
+    **given: Any,
 ) -> None:
     """List each row's best columns, leaving out those that it has in DATA."""
     from qmc_dask.ingestion import readers
     from qmc_dask.ingestion.id_lists import read_ids
     from qmc_dask.ingestion.pipeline import without_options
     from qmc_dask.model.model import load
-    from qmc_dask.store import locations, outputs
-    from qmc_dask.tables.results import write_batches
+    from qmc_dask.store import locations
 
-    outputs.check_file(
-        out, force, readers.places([model, data, new, *(path for path in files.values() if path != "-")])
-    )
+    files = {"allow": allow, "exclude": exclude}
+    locations.check_apart([out], readers.places([model, new, *(path for path in files.values() if path != "-")]))
     locations.check_apart([out], ["/dev/stdin"] if "-" in files.values() else [])
     lists = {name: read_ids(path) for name, path in files.items() if path is not None}
     fitted = load(model)
     with without_options():
         fitted = fitted.fold_in(new) if new else fitted
-    write_batches(fitted.recommend_batches(list(rows) or None, n, _left_out(data, include_seen), **lists), out)
+    left_out = _left_out(data, include_seen)
+    with options.running(given) as where:
+        fitted.write_recommendations(out, list(rows) or None, n, left_out, force=force, **where, **lists)
 
 
 @click.command()
@@ -117,8 +125,8 @@ def similar(model: str, ids: tuple[str, ...], n: int, axis: str, out: str | None
     from qmc_dask.ingestion import readers
     from qmc_dask.model import recommend as recommending
     from qmc_dask.model.model import load
+    from qmc_dask.model.results import write_batches
     from qmc_dask.store import outputs
-    from qmc_dask.tables.results import write_batches
 
     outputs.check_file(out, force, readers.places([model]))
     write_batches([recommending.similar(load(model).matrix, list(ids), n, axis)], out)

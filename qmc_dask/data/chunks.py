@@ -1,15 +1,17 @@
 """A chunk is a run of rows as it is kept: a block in memory, packed arrays in a store, or a call that makes it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qmc_dask.errors import StorageError
 from qmc_dask.kernels import assembly
 from qmc_dask.kernels.block import Block, join
-from qmc_dask.store import groups
+from qmc_dask.store.arrays import READ_WHOLE, read_array, write_array
 from qmc_dask.store.credentials import redact
+from qmc_dask.store.lazy import LazyArray
+from qmc_dask.store.manifests import Entry
 
 PARTS = ("gaps", "observed", "weights")
 
@@ -19,24 +21,24 @@ class StoredChunk(NamedTuple):
 
     folder: str
     name: str
-    entries: dict[str, groups.Entry]
+    entries: dict[str, Entry]
     first: int
-    counts: np.ndarray
+    height: int
+    counts: Any  # Its rows'. Or the `LazyArray` of all rows' in a large store, so that a task need not be sent any.
     width: int
     n_levels: int
 
     @classmethod
     def write(cls, block: Block, folder: str, name: str, width: int, n_levels: int) -> "StoredChunk":
-        entries = {part: groups.write_array(folder, f"{name}.{part}", x) for part, x in _packed(block).items()}
-        return cls(folder, name, entries, block.first, block.counts, width, n_levels)
-
-    @property
-    def height(self) -> int:
-        return len(self.counts)
+        entries = {part: write_array(folder, f"{name}.{part}", x, READ_WHOLE) for part, x in _packed(block).items()}
+        return cls(folder, name, entries, block.first, block.height, block.counts.astype(np.uint32), width, n_levels)
 
     def load(self) -> Block:
-        arrays = {part: groups.read_array(self.folder, f"{self.name}.{part}", x) for part, x in self.entries.items()}
-        starts = np.append(0, self.counts.cumsum(dtype=np.int64))
+        counts = (
+            self.counts[self.first : self.first + self.height] if isinstance(self.counts, LazyArray) else self.counts
+        )
+        arrays = {part: read_array(self.folder, f"{self.name}.{part}", x) for part, x in self.entries.items()}
+        starts = np.append(0, counts.cumsum(dtype=np.int64))
         if all(len(array) == starts[-1] for array in arrays.values()):
             columns, largest = assembly.from_gaps(starts, arrays["gaps"])
             block = Block.of(self.first, starts, columns, arrays["observed"], arrays.get("weights"))
@@ -49,7 +51,7 @@ class DerivedChunk(NamedTuple):
     """Rows that are made anew each time they are needed, such as the training part of a stored chunk."""
 
     load: Callable[[], Block]
-    entries: dict[str, groups.Entry]  # Those that it would have in a store.
+    entries: dict[str, Entry]  # Those that it would have in a store.
     first: int
     counts: np.ndarray
 
@@ -73,7 +75,7 @@ def load_chunk(chunk: Chunk) -> Block:
     return chunk if isinstance(chunk, Block) else chunk.load()
 
 
-def entries_of(chunk: Chunk) -> list[groups.Entry]:
+def entries_of(chunk: Chunk) -> list[Entry]:
     """The shapes and checksums that a chunk has in a store, or would have."""
     return list((_entries(chunk) if isinstance(chunk, Block) else chunk.entries).values())
 
@@ -92,8 +94,8 @@ def read_columns(chunks: list[Chunk], start: int, stop: int) -> Block:
     return block.transposed(stop).cut(start, stop)
 
 
-def _entries(block: Block) -> dict[str, groups.Entry]:
-    return {part: groups.Entry.of(array) for part, array in _packed(block).items()}
+def _entries(block: Block) -> dict[str, Entry]:
+    return {part: Entry.of(array) for part, array in _packed(block).items()}
 
 
 def _packed(block: Block) -> dict[str, np.ndarray]:

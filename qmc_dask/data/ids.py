@@ -3,9 +3,7 @@
 A set of ids is int64 if every one is a whole number, and text otherwise.
 """
 
-import re
 import unicodedata
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -69,10 +67,10 @@ def composed(text: Any) -> Any:
     end_to_end = str(text.buffers()[2] or b"", errors="ignore")  # One call on all of them is far quicker than many.
     if unicodedata.is_normalized("NFC", end_to_end):
         return text
-    return pa.array(map(_nfc, text.to_pylist()), text.type)
+    return pa.array(map(nfc, text.to_pylist()), text.type)
 
 
-def _nfc(text: str) -> str:
+def nfc(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
@@ -106,6 +104,14 @@ def positions(ids: Ids, table: Ids) -> np.ndarray:
     return np.asarray(np.searchsorted(table, ids), np.uint32)
 
 
+def between(ids: Ids, least: Any, greatest: Any) -> np.ndarray:
+    """The places of the ids that sort from one entry of a table to another."""
+    if isinstance(least, pa.Scalar):
+        text = as_text(ids)
+        return to_numpy(pc.indices_nonzero(pc.and_(pc.greater_equal(text, least), pc.less_equal(text, greatest))))
+    return np.flatnonzero((ids >= least) & (ids <= greatest))
+
+
 def is_text(table: np.ndarray) -> bool:
     """Of ids as users see them."""
     return table.dtype == object
@@ -118,36 +124,6 @@ def to_array(ids: Ids) -> np.ndarray:
 
 def from_array(ids: np.ndarray) -> Ids:
     return pa.array(ids, pa.string()) if is_text(ids) else ids
-
-
-class Index:
-    """Finds the positions of ids in a table, in any order."""
-
-    def __init__(self, table: np.ndarray) -> None:
-        self.table = table
-
-    def find(self, ids: Ids) -> np.ndarray:
-        """Positions of canonical ids, and −1 for those that are not in the table."""
-        if is_text(self.table):
-            find = self._by_text.get
-            return np.array([find(_nfc(str(x)), -1) for x in to_array(ids).tolist()], np.int64)
-        if isinstance(ids, pa.Array):
-            numbers = [int(x) if re.match(WHOLE, x) and abs(int(x)) < 2**63 else None for x in ids.to_pylist()]
-            found = self.find(np.array([x or 0 for x in numbers], np.int64))
-            return np.where([x is not None for x in numbers], found, -1)
-        order, table = self._sorted
-        at = np.minimum(table.searchsorted(ids), len(table) - 1)
-        return np.where(table[at] == ids, order[at], -1)
-
-    @cached_property
-    def _by_text(self) -> dict[str, int]:
-        """A model that was saved under an older Arrow holds its ids in the form NFD."""
-        return {_nfc(text): position for position, text in enumerate(self.table.tolist())}
-
-    @cached_property
-    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
-        order = self.table.argsort(kind="stable")
-        return order, self.table[order]
 
 
 def _code_numbers(column: np.ndarray) -> Coded:

@@ -11,7 +11,9 @@ import numpy as np
 
 from qmc_dask.display import Summarised
 from qmc_dask.kernels.block import Block, join
-from qmc_dask.parallel.runners import Runner, choose_runner
+from qmc_dask.parallel.choice import choose_runner
+from qmc_dask.parallel.layouts import Bounds
+from qmc_dask.parallel.runners import Runner
 from qmc_dask.store import locations
 from qmc_dask.store.groups import Draft, Stored
 from qmc_dask.store.locations import Location
@@ -19,6 +21,7 @@ from qmc_dask.store.locations import Location
 from . import schema
 from .chunks import (
     Chunk,
+    StoredChunk,
     load_chunk,
     only_columns,
     read_columns,
@@ -32,13 +35,24 @@ if TYPE_CHECKING:
     import pandas as pd
 
 BLOCK_SIZE = 4_000_000  # Observations in a block of a fit, unless the columns are too many for that.
+COPYING = 5e-8  # About the seconds that it takes to make and store an observation.
 ROW_WORK = 16  # A row costs as much as so many entries.
 
 
 def even_cuts(counts: np.ndarray, parts: int) -> list[int]:
     """Where to cut rows with these numbers of entries, so that the parts take equal work."""
-    work = np.append(0, (counts + ROW_WORK).cumsum(dtype=np.int64))
-    return list(np.searchsorted(work, np.linspace(0, work[-1], parts + 1)).tolist())
+    return _even_cuts(_work_before(counts), parts)
+
+
+def _even_cuts(work: np.ndarray, parts: int) -> list[int]:
+    return list(np.searchsorted(work, np.ceil(np.linspace(0, work[-1], parts + 1)).astype(np.int64)).tolist())
+
+
+def _work_before(counts: np.ndarray) -> np.ndarray:
+    """For each row, and for the end. It is computed in place, as the rows may be very many."""
+    work = np.zeros(len(counts) + 1, np.int64)
+    np.add(counts, ROW_WORK, out=work[1:])
+    return work.cumsum(out=work)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -112,6 +126,22 @@ class Observations(Summarised):
         """By which a checkpoint knows its data."""
         return schema.fingerprint(self.labels, self.tally, self.chunks)
 
+    @property
+    def chunk_rows(self) -> list[int]:
+        return [*(chunk.first for chunk in self.chunks), len(self.labels.long_ids)]
+
+    def fingerprint_in(self, chunk_rows: list[int]) -> str:
+        """The one that it would have in other chunks, as when the same file is read by more threads."""
+        if chunk_rows == self.chunk_rows or chunk_rows[-1] != self.chunk_rows[-1]:
+            return self.fingerprint
+        return schema.fingerprint(self.labels, self.tally, (self.reader(*ends)() for ends in pairwise(chunk_rows)))
+
+    @property
+    def counts_for_tasks(self) -> tuple[Any, Any]:
+        """The counts of each side, which tasks read from the store if it has them and they are many."""
+        is_whole = self.stored and isinstance(self.chunks[0], StoredChunk)
+        return schema.lazy_counts(self.stored, self.tally) if self.stored and is_whole else self.tally.counts
+
     def reader(self, start: int, stop: int) -> Callable[[], Block]:
         """A call that loads rows ``start:stop`` of the longer side, and carries no more than it needs."""
         chunks = [c for c in self.chunks if c.first < stop and start < c.first + c.height] or [self.chunks[0]]
@@ -122,16 +152,16 @@ class Observations(Summarised):
         chunks = [only_columns(chunk, start, stop) if isinstance(chunk, Block) else chunk for chunk in self.chunks]
         return partial(read_columns, chunks, start, stop)
 
-    def bounds(self, tasks: int) -> list[list[int]]:
-        """For each task, the row bounds of its blocks."""
-        before = np.append(0, self.tally.long_counts.cumsum(dtype=np.int64))
-        # Within a task, cut where chunks do, so that streaming reads each chunk once.
+    def bounds(self, slots: int) -> Bounds:
+        """For each slot, the row bounds of its blocks."""
+        before = _work_before(self.tally.long_counts)
+        # Within a slot, cut where chunks do, so that streaming reads each chunk once.
         seams = np.array([chunk.first for chunk in self.chunks])
         size = max(BLOCK_SIZE, 16 * len(self.labels.short_ids))
         parts = []
-        for start, stop in pairwise(even_cuts(self.tally.long_counts, tasks)):
+        for start, stop in pairwise(_even_cuts(before, slots)):
             inside = seams[(seams > start) & (seams < stop)]
-            work = before[inside] - before[start] + ROW_WORK * (inside - start)
+            work = before[inside] - before[start]
             parts.append([start, *inside[np.flatnonzero(np.diff(work // size, prepend=0))].tolist(), stop])
         return parts
 
@@ -143,7 +173,7 @@ class Observations(Summarised):
         They are written to `paths` (train, test) if given, and otherwise stay in memory.
         """
         locations.check_apart(paths or (), self._places)
-        runner = choose_runner() if paths else Runner()
+        runner = choose_runner(work=lambda: COPYING * len(self)) if paths else Runner()
         with ExitStack() as stack:  # Neither is published until both are whole.
             drafts = [stack.enter_context(Draft(path, "store", force)) for path in paths] if paths else [None, None]
             split = Split.draw(self.chunks, len(self), test, seed, runner)
@@ -169,7 +199,9 @@ class Observations(Summarised):
     def save(self, path: Location, *, force: bool = False) -> "Observations":
         """Write a store, and return the observations as read from it."""
         locations.check_apart([path], self._places)
-        return build(self.labels, [partial(load_chunk, chunk) for chunk in self.chunks], path, force, self.notes)
+        return build(
+            self.labels, [partial(load_chunk, chunk) for chunk in self.chunks], len(self), path, force, self.notes
+        )
 
     @property
     def _places(self) -> list[str]:
@@ -198,12 +230,13 @@ class Observations(Summarised):
 def build(
     labels: Labels,
     makers: Iterable[Callable[[], Block]],
+    size: int,
     path: Location | None = None,
     force: bool = False,
     notes: dict[str, Any] | None = None,
 ) -> Observations:
-    """Observations from calls that make consecutive blocks, run as tasks."""
-    runner = choose_runner() if path else Runner()
+    """Observations from calls that make consecutive blocks, of `size` entries in all, run as tasks."""
+    runner = choose_runner(work=lambda: COPYING * size) if path else Runner()
     with Draft(path, "store", force) if path else nullcontext() as draft:
         return publish(gather(labels, makers, runner, draft), draft, notes or {})
 

@@ -1,15 +1,17 @@
 """A store's arrays and metadata by name, as docs/formats.md specifies them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from qmc_dask.parallel.runners import Runner
-from qmc_dask.store import groups
+from qmc_dask.store.arrays import FEW_LINES, write_array
 from qmc_dask.store.groups import Draft, Stored
+from qmc_dask.store.lazy import LazyArray
+from qmc_dask.store.manifests import Entry
 
 from .chunks import PARTS, Chunk, StoredChunk, chunk_name, entries_of
 from .labels import Labels
@@ -26,7 +28,7 @@ def write(draft: Draft, labels: Labels, tally: Tally, chunks: Sequence[Chunk], n
         "short_counts": tally.short_counts,
     }
     jobs = ((draft.folder, name, array) for name, array in arrays.items())
-    draft.entries |= dict(zip(arrays, Runner().each(groups.write_array, jobs), strict=True))  # Each waits for the disk.
+    draft.entries |= dict(zip(arrays, Runner().each(write_array, jobs), strict=True))  # Each waits for the disk.
     for chunk in chunks:
         assert isinstance(chunk, StoredChunk)
         draft.entries |= {f"{chunk.name}.{part}": entry for part, entry in chunk.entries.items()}
@@ -64,18 +66,29 @@ def read_tally(stored: Stored) -> Tally:
     )
 
 
+def lazy_counts(stored: Stored, tally: Tally) -> tuple[Any, Any]:
+    """Each side's counts in the form that is cheapest to give to tasks."""
+    long, short = (
+        stored.array(name) if len(counts) > FEW_LINES else counts
+        for name, counts in zip(("long_counts", "short_counts"), tally.counts, strict=True)
+    )
+    return long, short
+
+
 def stored_chunks(stored: Stored, labels: Labels, tally: Tally) -> tuple[StoredChunk, ...]:
+    (all_counts, _), width = lazy_counts(stored, tally), len(labels.short_ids)
+
     def chunk(name: str, start: int, stop: int) -> StoredChunk:
         entries = {part: stored.entries[key] for part in PARTS if (key := f"{name}.{part}") in stored.entries}
-        counts = tally.long_counts[start:stop]
-        return StoredChunk(stored.folder, name, entries, start, counts, len(labels.short_ids), len(labels.levels))
+        counts = all_counts if isinstance(all_counts, LazyArray) else all_counts[start:stop]
+        return StoredChunk(stored.folder, name, entries, start, stop - start, counts, width, len(labels.levels))
 
     return tuple(chunk(chunk_name(k), *span) for k, span in enumerate(pairwise(stored.meta["chunk_rows"])))
 
 
-def fingerprint(labels: Labels, tally: Tally, chunks: Sequence[Chunk]) -> str:
+def fingerprint(labels: Labels, tally: Tally, chunks: Iterable[Chunk]) -> str:
     """A digest of the ids and entries. Checkpoints store it, so the text that is digested never changes."""
     arrays = labels.long_ids, labels.short_ids, labels.levels.values, tally.long_counts
-    entries = [*map(groups.Entry.of, arrays), *(entry for chunk in chunks for entry in entries_of(chunk))]
+    entries = [*map(Entry.of, arrays), *(entry for chunk in chunks for entry in entries_of(chunk))]
     listed = ", ".join(f"Entry(shape={x.shape}, dtype='{x.dtype}', crc32={x.crc32})" for x in entries)
     return hashlib.sha256(f"[{listed}]".encode()).hexdigest()

@@ -24,14 +24,22 @@ from .scan import IdTable, Scan
 from .spill import Spill, fetch, put_aside
 
 STORED_CHUNK = 2_000_000  # Entries; Zarr costs milliseconds per array, so stored chunks are large.
+ID_RUN = 2**20  # Ids of a table that a worker holds at a time.
 MEMORY_CHUNK = 500_000  # Small enough to be sorted within the processor's cache.
+
+
+class IdRun(NamedTuple):
+    """A part of a sorted table of ids."""
+
+    start: int
+    ids: Ids  # Put aside.
 
 
 class Plan(NamedTuple):
     """What the second round needs to know of the whole input."""
 
-    long_ids: Ids  # Put aside.
-    short_ids: Ids
+    long_ids: list[IdRun]
+    short_ids: list[IdRun]
     transposed: bool
     levels: Levels
     bounds: np.ndarray  # Chunk k holds the rows from bounds[k] up to bounds[k + 1].
@@ -58,12 +66,12 @@ def merge(
 ) -> Observations:
     long, short = labels.orient(scan.rows, scan.columns)
     bounds = _chunk_bounds(long, -(-scan.size // (STORED_CHUNK if draft else MEMORY_CHUNK)), runner.slots())
-    long_ids, short_ids = put_aside((long.ids, short.ids), spill.shared_url("ids"))
+    long_ids, short_ids = _runs(long.ids, spill.shared_url("long")), _runs(short.ids, spill.shared_url("short"))
     plan = Plan(long_ids, short_ids, labels.transposed, labels.levels, bounds, scan.is_weighted)
 
     def jobs() -> Iterator[tuple[Any, ...]]:
         for number in range(len(scan.pieces)):  # Each piece is let go as soon as it is dealt.
-            yield plan, *scan.pieces.pop(0), spill.url("dealt", number)
+            yield *scan.pieces.pop(0), spill.url("dealt", number)
             bar.update()
 
     def makers(dealt: list[tuple[Entries, np.ndarray]]) -> Iterator[Callable[[], Block]]:
@@ -73,7 +81,7 @@ def merge(
             bar.update()
 
     with progress_bar("Sorting", " steps", progress, total=len(scan.pieces) + len(bounds) - 1) as bar:
-        return gather(labels, makers(list(runner.each(_deal, jobs()))), runner, draft)
+        return gather(labels, makers(list(runner.each(_deal, jobs(), plan))), runner, draft)
 
 
 def _chunk_bounds(long: IdTable, wanted: int, slots: int) -> np.ndarray:
@@ -83,12 +91,29 @@ def _chunk_bounds(long: IdTable, wanted: int, slots: int) -> np.ndarray:
     return np.unique([0, *sample[np.arange(1, n_chunks) * len(sample) // n_chunks], len(long.ids)])
 
 
+def _runs(table: Ids, url: str | None) -> list[IdRun]:
+    step = ID_RUN if url else len(table)
+    return [IdRun(k, put_aside(table[k : k + step], url and f"{url}{k}")) for k in range(0, len(table), step)]
+
+
+def _positions(wanted: Ids, runs: list[IdRun]) -> np.ndarray:
+    """Where each id stands in the table that the runs make up."""
+    if len(runs) == 1:
+        return ids.positions(wanted, fetch(runs[0].ids))
+    positions = np.empty(len(wanted), np.uint32)
+    for run in runs:
+        table = fetch(run.ids)
+        here = ids.between(wanted, table[0], table[-1])
+        positions[here] = ids.positions(wanted.take(here), table) + np.uint32(run.start)
+    return positions
+
+
 def _deal(plan: Plan, piece: Triples, first_line: int, url: str | None) -> tuple[Entries, np.ndarray]:
     """A piece's entries in order of chunk, and where each chunk's start. Only distinct values are translated."""
     triples = fetch(piece).shifted(first_line)
     long, short = (triples.columns, triples.rows) if plan.transposed else (triples.rows, triples.columns)
-    rows = ids.positions(long.distinct, fetch(plan.long_ids))
-    columns = ids.positions(short.distinct, fetch(plan.short_ids))
+    rows = _positions(long.distinct, plan.long_ids)
+    columns = _positions(short.distinct, plan.short_ids)
     chunks = (np.searchsorted(plan.bounds, rows, "right") - 1).astype(np.uint32)
     starts, places = assembly.places(chunks, long.codes, len(plan.bounds) - 1)
     weights = None

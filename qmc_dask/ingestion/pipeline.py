@@ -7,10 +7,11 @@
 When a store is being written, all but the first few pieces `spill` between rounds to files inside its draft.
 """
 
+import math
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,8 +19,9 @@ from typing import Any
 from qmc_dask.data.observations import Observations, publish
 from qmc_dask.display import say
 from qmc_dask.errors import InputError
+from qmc_dask.parallel.choice import choose_runner
 from qmc_dask.parallel.preflight import check_cluster
-from qmc_dask.parallel.runners import ClusterRunner, Runner, choose_runner
+from qmc_dask.parallel.runners import Runner
 from qmc_dask.store import locations
 from qmc_dask.store.groups import Draft
 from qmc_dask.store.locations import Location
@@ -33,6 +35,7 @@ from .options import Options
 from .scan import scan
 from .spill import HELD, Spill
 
+SECONDS_PER_BYTE = 1e-8  # Roughly, to read raw input on one core.
 LARGE_FILES = 2**28  # Bytes of raw input past which it is sorted on disk, and not in memory.
 
 
@@ -58,14 +61,14 @@ def ingest(
     force
         Replace an older store at `path`.
     threads, client
-        Where tasks run. By default a store is written by the active Dask client, if there is one.
+        Where tasks run. By default on all cores, but a large store is written by any active Dask client.
     progress
         Show progress and what was recognised. By default, only in a terminal or a notebook.
     **options
         How to read the source: see `qmc_dask.Options`.
     """
     reading = readers.options_for(source, **options)
-    runner = choose_runner(threads, client) if path or client is not None else Runner(threads)
+    runner = choose_runner(threads, client, _work(source)) if path or client is not None else Runner(threads)
     if not path:
         return read(source, reading, runner, progress)
     locations.check_apart([path], readers.places(source))
@@ -73,13 +76,19 @@ def ingest(
         return read(source, reading, runner, progress, draft)
 
 
+def _work(source: Any) -> Callable[[], float]:
+    """A Dask frame may well lie on the cluster already."""
+    is_lazy = type(source).__module__.startswith("dask")
+    return lambda: math.inf if is_lazy else SECONDS_PER_BYTE * readers.size_on_disk(source)
+
+
 def read(
     source: Any, options: Options, runner: Runner, progress: bool | None, draft: Draft | None = None
 ) -> Observations:
     """The three rounds, into a draft or else into memory."""
-    if draft and isinstance(runner, ClusterRunner):
+    if draft:
         check_cluster(runner, f"{draft.folder}/zarr.json")
-    spill = Spill(f"{draft.folder}/spill" if draft else None, held=0 if isinstance(runner, ClusterRunner) else HELD)
+    spill = Spill(f"{draft.folder}/spill" if draft else None, held=0 if runner.is_cluster else HELD)
     found = scan(readers.sources(source, options, runner.slots()), runner, options, spill, progress)
     try:
         for check in CHECKS:
@@ -109,11 +118,11 @@ def as_observations(
     return _read_for(runner or Runner(), data, readers.options_for(data, **options), progress)
 
 
-def as_pattern(data: Any) -> Observations:
+def as_pattern(data: Any, runner: Runner | None = None) -> Observations:
     """As `as_observations`, for data of which only the pairs matter."""
     if readers.is_stored(data):
         return as_observations(data)
-    return _read_for(Runner(), data, Options(as_is=True, pairs=True), None)
+    return _read_for(runner or Runner(), data, Options(as_is=True, pairs=True), None)
 
 
 def _read_for(runner: Runner, source: Any, options: Options, progress: bool | None) -> Observations:

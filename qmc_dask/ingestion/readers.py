@@ -1,5 +1,6 @@
 """Recognise whatever the user gives as data, and cut it into pieces for tasks to parse."""
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -39,6 +40,11 @@ def places(data: Any) -> Iterator[str]:
                 yield given
             else:
                 yield from (file.url for file in listing.expand(item))
+
+
+def stores_in(data: Any) -> list[str]:
+    """The manifests of the stores that `data` is read from."""
+    return [f"{url}/zarr.json" for item in _items(data) if is_stored(item) for url in places(item)]
 
 
 def size_on_disk(data: Any) -> int:
@@ -130,12 +136,18 @@ def _as_they_are(triples: Triples) -> Triples:
 def stream(data: Any, options: Options, runner: Runner, use: Callable[[Triples], Any] = _as_they_are) -> Iterator[Any]:
     """``use(triples)`` for every piece of `data`, in order and in bounded memory."""
     pieces = (piece for source in sources(data, options, runner.slots()) for piece in source.pieces)
-    if not options.wide:
-        yield from runner.each(_parse, ((use, piece.parse, *piece.arguments) for piece in pieces))
-        return
-    first_line = 0  # Lines without ids are numbered across pieces, so each waits for those before it.
-    for triples in runner.each(_parse, ((_as_they_are, piece.parse, *piece.arguments) for piece in pieces)):
-        yield use(triples.shifted(first_line)._replace(numbered=0))
+    jobs = ((piece.parse, *piece.arguments) for piece in pieces)
+    if options.wide:
+        yield from runner.each(operator.call, _numbered(runner.each(_parse, jobs, _as_they_are)), use)
+    else:
+        yield from runner.each(_parse, jobs, use)
+
+
+def _numbered(pieces: Iterator[Triples]) -> Iterator[tuple[Triples]]:
+    """Lines without ids are numbered across pieces, so each waits for those before it."""
+    first_line = 0
+    for triples in pieces:
+        yield (triples.shifted(first_line)._replace(numbered=0),)
         first_line += triples.numbered
 
 

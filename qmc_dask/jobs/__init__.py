@@ -4,11 +4,13 @@ import socket
 import time
 import uuid
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 from qmc_dask.errors import InputError, StorageError
 from qmc_dask.ingestion import readers
+from qmc_dask.parallel.patience import Setbacks
 from qmc_dask.store import groups, locations
 from qmc_dask.store.credentials import redact
 from qmc_dask.store.locations import Location
@@ -49,9 +51,10 @@ def submit(
     """
     import distributed
 
+    from qmc_dask.parallel.choice import choose_runner
     from qmc_dask.parallel.clusters import connect
     from qmc_dask.parallel.preflight import check_cluster, check_workers_write
-    from qmc_dask.parallel.runners import ClusterRunner, choose_runner
+    from qmc_dask.parallel.remote import ClusterRunner
 
     from . import settings
     from .driver import drive
@@ -75,9 +78,13 @@ def submit(
             _is_resumed(folder, wanted)  # Another submitter may have been first.
         check_cluster(runner, f"{folder.url}/job.json")
         check_workers_write(runner, f"{folder.url}/probe")
+
+        def is_known(key: str) -> bool:
+            return bool(runner.watch.wait(partial(runner.client.run_on_scheduler, _is_known, key)))
+
         earlier = folder.read("submission.json")
         going = earlier and status(job)["state"] in ACTIVE and not folder.is_cancelled(earlier["key"])
-        if going and runner.client.run_on_scheduler(_is_known, earlier["key"]):
+        if going and is_known(earlier["key"]):
             return status(job)
         key, address = f"job-{uuid.uuid4().hex}", runner.client.scheduler.address
         terms = {"force": force, "forget": forget, "checkpoint_every": checkpoint_every}
@@ -85,7 +92,7 @@ def submit(
         future = runner.client.submit(drive, folder.url, key, key=key)
         distributed.fire_and_forget(future)
         deadline = time.monotonic() + LEASE
-        while not (future.done() or runner.client.run_on_scheduler(_is_known, key)) and time.monotonic() < deadline:
+        while not (future.done() or is_known(key)) and time.monotonic() < deadline:
             time.sleep(0.02)
     return status(job)
 
@@ -99,15 +106,20 @@ def status(job: Location, wait: bool = False, timeout: float | None = None) -> d
     if timeout is not None and not wait:
         raise InputError("--timeout limits --wait. Give that too.")
     folder, deadline = Folder.open(job), time.monotonic() + (float("inf") if timeout is None else timeout)
+    setbacks, excused_until = Setbacks(), 0.0
     while True:
-        report = folder.status()
+        report = setbacks.outlast(folder.status) if wait else folder.status()
+        if setbacks.outage_began is not None:  # The driver could not write either, so it is given time to.
+            excused_until = time.monotonic() + LEASE
+            setbacks.clear()
         if (
             report["state"] == "queued"
             and time.time() - report["updated"] > LEASE
             and not _listens(report["scheduler"])
         ):
             report["state"] = "lost"
-        if not wait or report["state"] not in ACTIVE or time.monotonic() > deadline:
+        is_active = report["state"] in ACTIVE or (report["state"] == "lost" and time.monotonic() < excused_until)
+        if not wait or not is_active or time.monotonic() > deadline:
             return report
         time.sleep(0.25)
 
@@ -127,7 +139,7 @@ def _is_resumed(folder: Folder, wanted: dict[str, Any]) -> bool:
             raise StorageError(f"{shown} exists and is not a job folder.")
         return False
     recorded = Folder.open(folder.url).read("job.json")
-    if changed := [name for name, value in wanted.items() if recorded[name] != value]:
+    if changed := [name for name, value in wanted.items() if recorded.get(name, value) != value]:
         raise InputError(
             f"{shown} holds a job with different {' and '.join(changed)}. "
             "Repeat them to resume it, or choose another folder."

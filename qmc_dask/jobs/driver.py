@@ -1,4 +1,4 @@
-"""The task that runs a job on the cluster. If its worker dies, Dask runs it again, and it resumes."""
+"""The task that runs a job on the cluster. If its worker dies or is evicted, Dask runs it again, and it resumes."""
 
 import os
 import platform
@@ -6,16 +6,19 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
+
+import distributed
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.display import brief
-from qmc_dask.errors import QMCError
+from qmc_dask.errors import QMCError, SchedulerLost, StorageOutage
 from qmc_dask.fitting import fit, share_options
 from qmc_dask.ingestion import readers
 from qmc_dask.ingestion.pipeline import ingest
-from qmc_dask.parallel.runners import ClusterRunner
+from qmc_dask.model.delivery import Destination
+from qmc_dask.parallel.patience import Setbacks
+from qmc_dask.parallel.remote import ClusterRunner
 from qmc_dask.solvers.checkpoints import Checkpoint
 from qmc_dask.store import groups, locations
 from qmc_dask.store.credentials import redact
@@ -30,12 +33,13 @@ class Stopped(Exception):
 
 
 def drive(url: str, key: str) -> None:
-    import distributed
+    def begin() -> Attempt | None:
+        folder = Folder.open(url)
+        is_wanted = folder.read("submission.json")["key"] == key and folder.status()["state"] != "done"
+        return Attempt(folder, key) if is_wanted else None
 
-    folder = Folder.open(url)
-    if folder.read("submission.json")["key"] == key and folder.status()["state"] != "done":
-        with distributed.worker_client() as client:
-            Attempt(folder, key).run(client)
+    if attempt := Setbacks().outlast(begin):
+        attempt.run(distributed.get_client())
 
 
 class Attempt:
@@ -49,31 +53,35 @@ class Attempt:
             "key": key,
         }
         self.report |= {"host": platform.node(), "pid": os.getpid()}
-        self.stopping = False
+        self.stopping = ""  # The state to end in, once there is a reason to.
+        self.has_gained = False  # Whether it has saved a checkpoint.
         self.lines: list[str] = []
         self.written, self.checked, self.finished = 0, 0.0, threading.Event()
 
     def run(self, client: Any) -> None:
+        runner = ClusterRunner(client, self.job["slots"])
+        runner.on_trouble = self._on_trouble
+        self.client, self.setbacks = client, Setbacks(self._on_trouble)
         heart = threading.Thread(target=self._beat, daemon=True)
         heart.start()
         try:
-            self._work(ClusterRunner(client, self.job["slots"]))
+            self.setbacks.outlast(lambda: self._work(runner))
             ending = {"state": "done"}
         except Stopped:
-            ending = {"state": "cancelled" if self.folder.is_cancelled(self.key) else "lost"}
+            ending = {"state": self.stopping}
         except Exception as error:  # Dask would keep no trace of it.
+            if _is_leaving(runner.own_worker):
+                self._log("its worker is closing")
+                raise distributed.Reschedule from None
             self._log(traceback.format_exc())
             message = str(error) if isinstance(error, QMCError) else f"{type(error).__name__}: {error}"
-            ending = {
-                "state": "lost" if _is_disconnection(error, client) else "failed",
-                "error": redact(message),
-            }
+            ending = {"state": "lost" if isinstance(error, SchedulerLost) else "failed", "error": redact(message)}
         finally:
             self.finished.set()
             heart.join()
         self._log(ending["state"])
-        self.report |= ending
-        self._write()
+        self.report = {name: value for name, value in self.report.items() if name != "waiting"} | ending
+        Setbacks().outlast(self._write)
 
     def _work(self, runner: ClusterRunner) -> None:
         target, (reading, fitting) = self.job["model"], settings.decode(self.job["options"])
@@ -90,21 +98,17 @@ class Attempt:
                 False,
                 self.folder.newest("checkpoint.zarr"),
             )
-            model = fit(
+            fit(
                 data,
                 client=runner,
                 forget=self.submission.get("forget", False),
+                path=Destination(target, self.submission["force"], {"job": self.job["id"]}),
                 checkpoint=checkpoint,
                 callback=self._iterated,
                 pulse=self._pulse,
                 progress=False,
                 **fitting,
             )
-            self.checked = 0.0
-            self._pulse("saving")
-            replace(
-                model, description=model.description._replace(settings=model.settings | {"job": self.job["id"]})
-            ).save(target, force=self.submission["force"])
         for attempt in self.folder.attempts():
             locations.remove(f"{self.folder.url}/{attempt}/checkpoint.zarr")
 
@@ -138,22 +142,41 @@ class Attempt:
         return f"{self.folder.url}/{self.name}/{name}"
 
     def _must_stop(self) -> bool:
-        self.stopping = self.stopping or self.folder.is_cancelled(self.key) or self.folder.attempts()[0] != self.name
-        return self.stopping
+        """During an outage it cannot be told, and the work goes on."""
+        with suppress(StorageOutage):
+            if self.folder.is_cancelled(self.key):
+                self.stopping = "cancelled"
+            elif self.folder.attempts()[:1] != [self.name]:
+                self.stopping = "lost"
+        return bool(self.stopping)
 
     def _iterated(self, record: dict[str, Any]) -> bool:
+        self.report = {name: value for name, value in self.report.items() if name != "waiting"}
         self.report |= {"stage": "fitting", "iteration": record["iteration"], "loss": record["loss"]}
         self._log(brief(record))
+        self.setbacks.clear()
+        with suppress(OSError):
+            if not self.has_gained and groups.is_published(self._own("checkpoint.zarr")):
+                self.client.run_on_scheduler(_forgive, self.key)
+                self.has_gained = True
         return self._must_stop()
 
     def _pulse(self, stage: str) -> None:
-        if self.report["stage"] != stage:
+        is_new = self.report["stage"] != stage
+        if is_new and not self.stopping:
             self.report["stage"] = stage
             self._log(stage)
-        if time.monotonic() > self.checked + 0.2:
+        if is_new or time.monotonic() > self.checked + 0.2:
             self.checked = time.monotonic()
             if self._must_stop():
                 raise Stopped
+
+    def _on_trouble(self, trouble: str) -> None:
+        if self.report.get("waiting") != trouble:
+            self.report = self.report | {"waiting": redact(trouble)}
+            self._log(trouble)
+        if self._must_stop():
+            raise Stopped
 
     def _log(self, text: str) -> None:
         self.lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {redact(text)}\n")
@@ -171,10 +194,10 @@ class Attempt:
         self.folder.write(f"{self.name}/status.json", self.report | {"updated": time.time()})
 
 
-def _is_disconnection(error: Exception, client: Any) -> bool:
-    """Whether the cluster went away, which is no fault of the job's."""
-    from concurrent.futures import CancelledError
+def _is_leaving(worker: Any) -> bool:
+    return worker.status.name.startswith("clos")
 
-    from distributed.comm import CommClosedError
 
-    return client.status != "running" or isinstance(error, CommClosedError | CancelledError)
+def _forgive(key: str, dask_scheduler: Any) -> None:
+    """Dask gives a task up once four workers have died under it. Only deaths with no progress between should count."""
+    dask_scheduler.tasks[key].suspicious = 0

@@ -55,17 +55,7 @@ class Folder(NamedTuple):
 
     def create(self, name: str, content: Any) -> bool:
         """Write a file unless it exists, and tell whether we were first."""
-        system, path = locations.filesystem(f"{self.url}/{name}")
-        with locations.accessing(self.url, "written"):
-            if not locations.is_url(self.url):
-                system.makedirs(path.rpartition("/")[0], exist_ok=True)
-            try:
-                with system.open(path, "xb") as file:
-                    file.write(json.dumps(content, indent=1).encode())
-            except FileExistsError:
-                return False
-            locations.flush_tree(f"{self.url}/{name}".rpartition("/")[0])
-        return True
+        return locations.create(f"{self.url}/{name}", json.dumps(content, indent=1).encode())
 
     def claim(self) -> str:
         """A new attempt's folder, which no other driver can have."""

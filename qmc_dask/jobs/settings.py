@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -38,13 +39,27 @@ def place(location: Any, what: str) -> str:
 def describe(data: Any, model: Location, options: dict[str, Any]) -> dict[str, Any]:
     """What makes two submissions the same job."""
     sources = [place(source, "data") for source in (data if isinstance(data, list) else [data])]
-    raw = (file for url in sources if not groups.is_stored(url) for file in listing.expand(url))
+    encoded = json.loads(json.dumps(encode(options)))
+    others = [encoded["validation"]] if isinstance(encoded.get("validation"), str) else []
     return {
         "data": sources,
         "model": place(model, "model"),
-        "options": json.loads(json.dumps(encode(options))),
-        "files": hashlib.sha256(" ".join(file.system.ukey(file.path) for file in raw).encode()).hexdigest(),
+        "options": encoded,
+        "files": _digest(key for url in sources if not groups.is_stored(url) for key in _keys(url)),
+        "contents": _digest(key for url in [*filter(groups.is_stored, sources), *others] for key in _keys(url)),
     }
+
+
+def _keys(url: str) -> list[str]:
+    """What changes when an input does."""
+    if groups.is_stored(url):
+        stored = groups.Stored.open(url, "store")
+        return [json.dumps([stored.entries, stored.meta["levels"]], sort_keys=True)]
+    return [file.system.ukey(file.path) for file in listing.expand(url)]
+
+
+def _digest(keys: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(keys).encode()).hexdigest()
 
 
 def encode(options: dict[str, Any]) -> dict[str, Any]:

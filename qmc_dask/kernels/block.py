@@ -84,6 +84,13 @@ class Block(NamedTuple):
         starts, order = group(self.columns, width)
         return self._with(0, starts, self.rows[order], order)
 
+    def compacted(self, width: int) -> tuple["Block", Array]:
+        """With only the columns that it touches, numbered from zero; and which ones those are."""
+        is_touched = np.zeros(width, bool)
+        is_touched[self.columns] = True
+        numbers = is_touched.cumsum(dtype=np.uint32) - np.uint32(1)
+        return self._replace(columns=numbers[self.columns]), np.flatnonzero(is_touched).astype(np.uint32)
+
     def chances(self, seed: int) -> Array:
         """A uniform number per entry that depends on nothing but the seed, the row and the column."""
         out = np.empty(self.size, np.float32)

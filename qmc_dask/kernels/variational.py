@@ -12,7 +12,7 @@ No Gram matrix is formed, so the work per observation and the result per column 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ from .links import (
     workspace,
 )
 from .rows import assign, axpy, combine, dot, dots
-from .vectors import Array, aligned, as_aligned, blank, load, prefetch, simd_width, store, total, zeros
+from .vectors import Array, aligned, blank, load, prefetch, simd_width, store, total, zeros
 
 # A factor's coordinates are called lanes. There are `rank` of them, then these two, and zeros up to a whole vector.
 # A row is (…, its bias, 1) and a column (…, 1, its bias), so the dot product includes both biases. A 1 is *pinned*.
@@ -71,34 +71,29 @@ class Packed(NamedTuple):
 
     both: Array
     scales: Array
-    has_scales: bool  # If not, they are all 1, and the pass is spared fetching them.
 
     @classmethod
-    def of(cls, side: Posterior, has_scales: bool) -> "Packed":
+    def of(cls, side: Posterior) -> "Packed":
         both = aligned(len(side.means), 2 * side.means.shape[1], np.float32)
-        return cls(np.concatenate([side.means, side.variances], axis=1, out=both), side.scales, has_scales)
+        return cls(np.concatenate([side.means, side.variances], axis=1, out=both), side.scales)
 
     @property
     def unpacked(self) -> Posterior:
         means, variances = np.hsplit(self.both, 2)
         return Posterior(means, variances, self.scales)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (self.both, self.scales, self.has_scales)
-
-
-def _arrived(both: Array, scales: Array, has_scales: bool) -> Packed:
-    return Packed(as_aligned(both), scales.copy(), has_scales)
-
 
 def sweep(
     block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Packed,
-    steps: int = 1, over_relaxation: float = 1.0, with_noise_slopes: bool = False,
+    steps: int = 1, over_relaxation: float = 1.0, with_scales: bool = False, with_noise_slopes: bool = False,
 ) -> ColumnTerms:  # fmt: skip
-    """Improve `rows` in place by so many steps each, `over_relaxation` times as long as the line search says."""
+    """Improve `rows` in place by so many steps each, `over_relaxation` times as long as the line search says.
+
+    Without `with_scales` the columns' scales are all 1, and the pass is spared fetching them.
+    """
     gradients = blank(columns.unpacked.means)
     noise_slopes = np.zeros(len(gradients) if with_noise_slopes else 0, np.float32)
-    scales = columns.scales if columns.has_scales else columns.scales[:0]
+    scales = columns.scales if with_scales else columns.scales[:0]
     work = workspace(block.longest, np.float32)
     vectors = _Vectors(*aligned(len(_Vectors._fields), rows.means.shape[1], np.float32))
     _sweep(

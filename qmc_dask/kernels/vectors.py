@@ -51,11 +51,6 @@ def pad(matrix: Array, dtype: DTypeLike) -> Array:
     return copy
 
 
-def as_aligned(matrix: Array) -> Array:
-    """A padded matrix itself, or a copy if it has lost its alignment on the way to a worker."""
-    return pad(matrix, matrix.dtype) if matrix.ctypes.data % BYTES or not matrix.flags.writeable else matrix
-
-
 class VectorType(types.Type):
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype

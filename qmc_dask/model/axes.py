@@ -1,15 +1,17 @@
 """A model's rows, or its columns: their ids and factors, in segments so that adding some copies none."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from qmc_dask.data import ids
-from qmc_dask.data.ids import Ids, Index
-from qmc_dask.factors import Side
+from qmc_dask.data.ids import Ids
+from qmc_dask.data.index import Index
+from qmc_dask.factors import Side, Tall
 from qmc_dask.kernels import dense
 from qmc_dask.kernels.vectors import Array, aligned
+from qmc_dask.store.lazy import LazyArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +24,8 @@ class Axis:
 
     def __post_init__(self) -> None:
         for array in (self.index.table, *self.side.arrays.values()):
-            array.flags.writeable = False
+            if isinstance(array, np.ndarray):
+                array.flags.writeable = False
 
     def __len__(self) -> int:
         return self.start + len(self.index.table)
@@ -38,13 +41,22 @@ class Axis:
     @cached_property
     def ids(self) -> Array:
         if self.parent is None:
-            return self.index.table
+            return np.asarray(self.index.table)
         return ids.to_array(ids.concatenate([ids.from_array(self.parent.ids), ids.from_array(self.index.table)]))
+
+    @property
+    def tall_ids(self) -> Tall:
+        """The same, but left in storage if they are there."""
+        return self.ids if self.parent else self.index.table
 
     @cached_property
     def whole(self) -> Side:
         """All the segments as one."""
-        return self.side if self.parent is None else self.pick(np.arange(len(self)))
+        if self.parent is None:
+            return self.side
+        if self.root.side.is_lazy:
+            return self.root.side.with_arrays(partial(_Segments, self))
+        return self.pick(np.arange(len(self)))
 
     @cached_property
     def panels(self) -> Array:
@@ -57,23 +69,26 @@ class Axis:
 
     def view(self, positions: Array) -> tuple[Side, Array]:
         """A side that holds these positions, and where it holds them."""
-        if self.parent is None or len(positions) > len(self):
+        if self.parent is None or len(positions) > len(self) or self.root.side.is_lazy:
             return self.whole, positions
         return self.pick(positions), np.arange(len(positions))
 
     def pick(self, positions: Array) -> Side:
-        """A side with just these entries."""
+        """A side in memory with just these entries."""
         positions = np.append(positions, -1)
-        picked = {name: _room_for(len(positions), like) for name, like in self.side.arrays.items()}
+        return self.root.side.with_arrays(lambda name: self.lines(name, positions))
+
+    def lines(self, name: str, positions: Array) -> Array:
+        """Of one of the side's arrays."""
+        picked = _room_for(len(positions), self.side.arrays[name])
         axis: Axis | None = self
         while axis is not None:
             here = positions < len(axis)
             if axis.parent:  # The root also serves the unknown id.
                 here &= positions >= axis.start
-            for name, array in axis.side.arrays.items():
-                picked[name][here] = array[positions[here] - axis.start]
+            picked[here] = getattr(axis.side, name)[positions[here] - axis.start]
             axis = axis.parent
-        return self.root.side._replace(**picked)  # type: ignore[arg-type]
+        return picked
 
     def extended(self, new_ids: Array, side: Side) -> "Axis":
         """With more ids. Segments of like size are merged, so that a long run of additions stays shallow."""
@@ -84,5 +99,16 @@ class Axis:
         return axis
 
 
-def _room_for(size: int, like: Array) -> Array:
-    return aligned(size, like.shape[1], like.dtype) if like.ndim == 2 else np.empty(size, like.dtype)
+class _Segments(LazyArray):
+    """One array of all the segments, whose root stays in storage."""
+
+    def __init__(self, axis: Axis, name: str) -> None:
+        self.axis, self.name, like = axis, name, axis.side.arrays[name]
+        self.shape, self.dtype = (len(axis) + 1, *like.shape[1:]), like.dtype
+
+    def lines(self, positions: Array) -> Array:
+        return self.axis.lines(self.name, np.where(positions == len(self.axis), -1, positions))
+
+
+def _room_for(size: int, like: Tall) -> Array:
+    return aligned(size, like.shape[1], like.dtype) if len(like.shape) == 2 else np.empty(size, like.dtype)

@@ -80,7 +80,7 @@ def _posteriors(block: Block, factors: Factors, known: Array) -> Side:
     means[:-1] = row_prior.means
     rows = Posterior(means, blank(means), np.ones(len(means), np.float32))
     picked = Posterior(columns.means[known], columns.variances[known], columns.scales[known])
-    sweep(block, factors.link, rows, row_prior, Packed.of(picked, has_scales=prior.scale_shape < math.inf), STEPS)
+    sweep(block, factors.link, rows, row_prior, Packed.of(picked), STEPS, with_scales=prior.scale_shape < math.inf)
     return Side(rows.means, rows.variances, rows.scales, with_unknown(block.counts), prior)
 
 
@@ -89,7 +89,7 @@ def _prior_means(block: Block, formula: MeanFormula, known: Array) -> Array:
     means = formula.trend[0] + np.log(np.clip(counts, *formula.count_range)) * formula.trend[1]
     if formula.effects is None:
         return means
-    effects = formula.effects.take(known, axis=0, mode="clip")
+    effects = formula.effects[np.minimum(known, len(formula.effects) - 1)]
     effects[known >= len(formula.effects)] = 0  # Columns that were themselves folded in have none.
     sums = products.multiply(block, np.ones(block.size, np.float32), pad(effects, np.float32))
     return means + sums[:, : means.shape[1]] / np.sqrt(counts)
@@ -105,6 +105,7 @@ def _points(block: Block, factors: Factors, known: Array) -> Side:
     means = aligned(block.height + 1, factors.rank, float)
     means[:-1, : factors.rank] = rows
     if factors.bound < math.inf:
+        all_columns = np.asarray(columns)
         for row in means[:-1, None]:
-            row *= factors.bound / largest_entry(row, columns, factors.bound)
+            row *= factors.bound / largest_entry(row, all_columns, factors.bound)
     return Side(means, None, np.ones(len(means), np.float32), with_unknown(block.counts), prior)

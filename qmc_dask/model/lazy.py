@@ -9,7 +9,7 @@ import numpy as np
 
 from qmc_dask.data.levels import Levels
 from qmc_dask.errors import InputError
-from qmc_dask.factors import Factors
+from qmc_dask.factors import Factors, Side
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
 
@@ -33,17 +33,26 @@ def lazy_matrix(matrix: CompletedMatrix, kind: str, chunks: Any) -> Any:
 
 
 def _sides(axis: Axis, sizes: tuple[int, ...]) -> Any:
-    """A Dask array with one side per chunk, so that a task is sent only the factors that it needs."""
+    """A Dask array with one side per chunk, so that a task is sent, or reads, only the factors that it needs."""
     held, ends = np.empty(len(sizes), object), np.cumsum(sizes)
     for k, size in enumerate(sizes):
-        side = axis.pick(np.arange(ends[k] - size, ends[k]))
-        held[k] = side._replace(prior=side.prior._replace(mean=None))
+        pick = partial(_pick, axis, ends[k] - size, ends[k])
+        held[k] = pick if axis.root.side.is_lazy else pick()
     return da.from_array(held, chunks=1, name=False)
+
+
+def _pick(axis: Axis, start: int, stop: int) -> Side:
+    side = axis.pick(np.arange(start, stop))
+    return side._replace(prior=side.prior._replace(mean=None))
+
+
+def _read(side: Side | Callable[[], Side]) -> Side:
+    return side() if callable(side) else side
 
 
 def _tile(
     compute: Callable[[Entries], Array], link: Link, offset: float, levels: Levels, rows: Array, columns: Array
 ) -> Array:
-    factors = Factors(rows[0], columns[0], link, offset)
+    factors = Factors(_read(rows[0]), _read(columns[0]), link, offset)
     shape = len(factors.rows.means) - 1, len(factors.columns.means) - 1
     return compute(Entries(factors, levels, *np.indices(shape).reshape(2, -1))).reshape(shape)

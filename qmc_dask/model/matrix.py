@@ -1,22 +1,30 @@
 """The completed matrix: factors with their ids and levels. That is all that predictions need of a model."""
 
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from qmc_dask.data.cells import Coded
-from qmc_dask.data.ids import Index
+from qmc_dask.data.index import Index
 from qmc_dask.data.levels import Levels
 from qmc_dask.errors import InputError
-from qmc_dask.factors import Factors
+from qmc_dask.factors import Factors, Side, Tall
 from qmc_dask.ingestion.options import Options, folded
 from qmc_dask.kernels import assembly
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Forecast
 from qmc_dask.likelihoods.choice import family_of
+from qmc_dask.parallel.records import join_rows, map_leaves
 
 from .axes import Axis
+
+R = TypeVar("R")
+BATCH = 2**18  # Entries at a time, so that intermediate arrays stay small.
 
 
 class Entries(NamedTuple):
@@ -27,8 +35,25 @@ class Entries(NamedTuple):
     rows: Array
     columns: Array
 
-    def part(self, some: slice) -> "Entries":
-        return self._replace(rows=self.rows[some], columns=self.columns[some])
+    def batches(self, size: int = BATCH) -> Iterator[tuple[Any, "Entries"]]:
+        """Some at a time, with their factors in memory; each with which ones they are."""
+        sides = [(self.factors.rows, self.rows), (self.factors.columns, self.columns)]
+        stored = [(len(side.means), indices) for side, indices in sides if side.is_lazy]
+        # In the order of the longest side that is in storage, each of its chunks is read once.
+        order = max(stored, key=itemgetter(0))[1].argsort(kind="stable") if stored else None
+        for start in range(0, max(len(self.rows), 1), size):
+            some = slice(start, start + size) if order is None else order[start : start + size]
+            (row_side, rows), (column_side, columns) = (_held(side, indices[some]) for side, indices in sides)
+            yield some, Entries(self.factors._replace(rows=row_side, columns=column_side), self.levels, rows, columns)
+
+    def compute(self, function: Callable[["Entries"], R]) -> R:
+        """An array with a line for each entry, or a tuple of such. The methods below take only batches."""
+        places, results = zip(*((some, function(batch)) for some, batch in self.batches()), strict=True)
+        joined = join_rows(results) if len(results) > 1 else results[0]
+        if isinstance(places[0], slice):
+            return joined
+        back = np.concatenate(places).argsort()
+        return map_leaves(lambda array: array[back], joined)
 
     def latent(self) -> Array:
         return self.factors.latent(self.rows, self.columns)
@@ -61,12 +86,17 @@ class CompletedMatrix:
     levels: Levels
 
     @classmethod
-    def of(cls, row_ids: Array, column_ids: Array, factors: Factors, levels: Levels) -> "CompletedMatrix":
-        return cls(Axis(Index(row_ids), factors.rows), Axis(Index(column_ids), factors.columns), factors, levels)
+    def of(cls, row_ids: Tall, column_ids: Tall, factors: Factors, levels: Levels) -> "CompletedMatrix":
+        return cls(Axis(Index.of(row_ids), factors.rows), Axis(Index.of(column_ids), factors.columns), factors, levels)
 
     @property
     def factors(self) -> Factors:
         return self.base._replace(rows=self.rows.whole, columns=self.columns.whole)
+
+    @property
+    def folders(self) -> set[str]:
+        """Where any factors lie that are not in memory."""
+        return {side.means.folder for side in (self.base.rows, self.base.columns) if side.is_lazy}
 
     def entries(self, rows: Array, columns: Array) -> Entries:
         """By position."""
@@ -99,6 +129,14 @@ class CompletedMatrix:
     @cached_property
     def _reading(self) -> Options:
         return reading_with(self.levels)
+
+
+def _held(side: Side, indices: Array) -> tuple[Side, Array]:
+    """A side in memory that has these indices, and where it has them."""
+    if not side.is_lazy:
+        return side, indices
+    distinct, places = np.unique(indices, return_inverse=True)
+    return side.with_arrays(lambda name: getattr(side, name)[distinct]), places
 
 
 def reading_with(levels: Levels) -> Options:

@@ -28,9 +28,8 @@ class Errors(NamedTuple):
     def of(cls, entries: Entries, observed: Array, weights: Array | None, known: Array) -> "Errors":
         """`observed` is as a block holds it."""
         step, total = CELLS // max(len(entries.levels), 4), cls(n_unknown=len(known) - int(np.count_nonzero(known)))
-        for start in range(0, len(observed), step):
-            some = slice(start, start + step)
-            misses = entries.part(some).forecast().misses(observed[some])
+        for some, batch in entries.batches(step) if len(observed) else ():
+            misses = batch.forecast().misses(observed[some])
             total = add(
                 total,
                 cls._summed(misses, np.ones(len(misses.residuals)) if weights is None else weights[some].astype(float)),

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from qmc_dask.data import ids
 from qmc_dask.data.triples import join
@@ -14,15 +16,19 @@ from qmc_dask.ingestion import readers
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.likelihoods.choice import family_of
+from qmc_dask.parallel.choice import asked_for
+from qmc_dask.parallel.preflight import check_cluster
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.fields import Source
+from qmc_dask.store.lazy import LazyArray
 from qmc_dask.store.locations import Location
+from qmc_dask.store.manifests import owner_of
 
 from . import evaluate as evaluating
 from . import fold_in as folding
 from . import predict as predicting
 from . import recommend as recommending
-from . import schema, summaries
+from . import results, schema, summaries
 from .matrix import CompletedMatrix, Entries, warn_if_mostly_unknown
 from .ranking import Folded, SeenSoFar
 from .schema import Description
@@ -36,7 +42,8 @@ class Model(Summarised):
     """A completed matrix. `qmc_dask.fit` and `qmc_dask.load` make one.
 
     Methods that take `rows` and `columns` take the user's ids, pair by pair; a single id is paired with
-    every id of the other argument. An unknown id gets the prior's prediction.
+    every id of the other argument. An unknown id gets the prior's prediction. Methods that take a
+    `client` run on that Dask cluster, and otherwise on all cores.
     """
 
     matrix: CompletedMatrix
@@ -160,12 +167,34 @@ class Model(Summarised):
         self.matrix.check_has_probabilities()
         return predicting.pairwise(self.matrix, rows, columns, Entries.probabilities)
 
-    def predict_batches(self, pairs: Any, proba: bool = False, **options: Any) -> Iterator[dict[str, Any]]:
+    def predict_batches(
+        self, pairs: Any, proba: bool = False, *, client: Any = None, **options: Any
+    ) -> Iterator[dict[str, Any]]:
         """Predictions for pairs in any source, in input order and bounded memory.
 
         Each batch has the arrays row, column, prediction and known; and with `proba`, p_LEVEL for each level.
         """
-        return predicting.predict_batches(self.matrix, pairs, proba, options)
+        runner = self._runner(client, pairs)
+        return predicting.predict_batches(self.matrix, pairs, proba, options, runner, results.as_it_is)
+
+    def write_predictions(
+        self,
+        pairs: Any,
+        path: Location | None,
+        proba: bool = False,
+        *,
+        client: Any = None,
+        force: bool = False,
+        **options: Any,
+    ) -> None:
+        """Write `predict_batches` to a .csv, .tsv or .parquet file, or to standard output if `path` is None.
+
+        A path that ends in a slash becomes a folder of Parquet files, each written by the task that computed it. On a
+        cluster so does one that ends in .parquet, or has no extension.
+        """
+        runner = self._runner(client, pairs)
+        batches = partial(predicting.predict_batches, self.matrix, pairs, proba, options, runner)
+        results.write(batches, path, runner, force, self._inputs(pairs))
 
     def known(self, rows: Any, columns: Any) -> Array:
         """(n,) whether the model knows both ids of a pair."""
@@ -173,7 +202,14 @@ class Model(Summarised):
         return known
 
     def evaluate(
-        self, data: Any, *, top: int | None = None, seen: Any = None, relevant: Any = None, **options: Any
+        self,
+        data: Any,
+        *,
+        top: int | None = None,
+        seen: Any = None,
+        relevant: Any = None,
+        client: Any = None,
+        **options: Any,
     ) -> dict[str, float]:
         """Errors on held-out data of any size: rmse, mae, log_loss, accuracy, n and n_unknown.
 
@@ -185,18 +221,26 @@ class Model(Summarised):
             raise InputError(
                 "--seen, --include-seen and --relevant concern the lists that --top measures. Give it too."
             )
-        errors = evaluating.errors(self.matrix, data, options)
+        runner = self._runner(client, data, seen)
+        errors = evaluating.errors(self.matrix, data, options, runner)
         if not errors.n:
             raise InputError("There are no observations to evaluate.")
         warn_if_mostly_unknown(errors.n_unknown, errors.n)
         means = errors.means(self.matrix.levels)
         if top is None:
             return means
-        wanted = recommending.relevant_entries(self.matrix, data, options, relevant, self.settings["mean"])
-        return means | recommending.evaluate(self.matrix, self.seen, wanted, top, seen)
+        wanted = recommending.relevant_entries(self.matrix, data, options, relevant, self.settings["mean"], runner)
+        return means | recommending.evaluate(self.matrix, self.seen, wanted, top, seen, runner)
 
     def recommend(
-        self, rows: Any = None, n: int = 10, seen: Any = None, *, allow: Any = None, exclude: Any = None
+        self,
+        rows: Any = None,
+        n: int = 10,
+        seen: Any = None,
+        *,
+        allow: Any = None,
+        exclude: Any = None,
+        client: Any = None,
     ) -> "pd.DataFrame":
         """Each row's `n` columns of highest latent score, as a frame of row, column, score and rank.
 
@@ -214,15 +258,32 @@ class Model(Summarised):
 
         frames = [
             pd.DataFrame(batch, copy=False)
-            for batch in self.recommend_batches(rows, n, seen, allow=allow, exclude=exclude)
+            for batch in self.recommend_batches(rows, n, seen, allow=allow, exclude=exclude, client=client)
         ]
         return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
 
     def recommend_batches(
-        self, rows: Any = None, n: int = 10, seen: Any = None, *, allow: Any = None, exclude: Any = None
+        self,
+        rows: Any = None,
+        n: int = 10,
+        seen: Any = None,
+        *,
+        allow: Any = None,
+        exclude: Any = None,
+        client: Any = None,
     ) -> Iterator[dict[str, Array]]:
         """As `recommend`, in bounded memory: the same columns as arrays, for some rows at a time."""
-        return recommending.recommend(self.matrix, self.seen, rows, n, seen, allow, exclude)
+        runner = self._runner(client, seen)
+        return recommending.recommend(self.matrix, self.seen, rows, n, seen, allow, exclude, runner, results.as_it_is)
+
+    def write_recommendations(
+        self, path: Location | None, rows: Any = None, n: int = 10, seen: Any = None, *,
+        allow: Any = None, exclude: Any = None, client: Any = None, force: bool = False,
+    ) -> None:  # fmt: skip
+        """Write `recommend_batches` to a file or a folder, as `write_predictions` does."""
+        runner = self._runner(client, seen)
+        batches = partial(recommending.recommend, self.matrix, self.seen, rows, n, seen, allow, exclude, runner)
+        results.write(batches, path, runner, force, self._inputs(seen))
 
     def similar(self, ids: Any, n: int = 10, *, axis: str = "columns") -> "pd.DataFrame":
         """The `n` nearest columns, or rows, by the cosine of their factors: id, neighbour, similarity and rank."""
@@ -260,11 +321,28 @@ class Model(Summarised):
 
     def save(self, path: Location, *, force: bool = False) -> None:
         """Write the model to a Zarr group. With `force`, replace an older model there."""
-        schema.write(path, self.matrix, self.description, force)
+        schema.write(path, *self._flattened(), force)
+
+    def _flattened(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        matrix = self.matrix
+        return schema.flatten(
+            matrix.rows.tall_ids, matrix.columns.tall_ids, matrix.factors, matrix.levels, self.description
+        )
+
+    def _runner(self, client: Any, *data: Any) -> Runner:
+        """Workers must see any stores, and this model if it is too large to send."""
+        runner = asked_for(client)
+        if runner.is_cluster:
+            check_cluster(runner, *readers.stores_in(list(data)), *(f"{x}/zarr.json" for x in self.matrix.folders))
+        return runner
+
+    def _inputs(self, data: Any) -> list[str]:
+        return [*readers.places([data]), *map(owner_of, self.matrix.folders)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds what `save` writes, and so none of the observations."""
-        return _unpickle, schema.flatten(self.matrix, self.description)
+        values, meta = self._flattened()
+        return _unpickle, ({name: np.asarray(x) if isinstance(x, LazyArray) else x for name, x in values.items()}, meta)
 
     def __copy__(self) -> "Model":
         return replace(self)
@@ -274,10 +352,14 @@ class Model(Summarised):
         return replace(self, description=deepcopy(self.description))
 
 
-def load(path: Location) -> Model:
-    """Read a model that `Model.save` wrote."""
-    return Model(*schema.read(path))
+def load(path: Location, *, in_memory: bool = False) -> Model:
+    """Open a model that `Model.save` wrote.
+
+    The factors of a side with over a million or so ids are read as they are needed, so the model must stay where it
+    is while it is in use. With `in_memory` all is read now, which makes single answers quicker.
+    """
+    return Model(*schema.read(path, in_memory))
 
 
 def _unpickle(values: dict[str, Any], meta: dict[str, Any]) -> Model:
-    return Model(*schema.restore(Source(values.__getitem__), meta))
+    return Model(*schema.restore(Source(values), meta))

@@ -4,7 +4,8 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +20,9 @@ from qmc_dask.kernels.vectors import Array
 from qmc_dask.parallel.runners import Runner
 
 from .axes import Axis
-from .matrix import CompletedMatrix, Entries, warn_if_mostly_unknown
+from .matrix import BATCH, CompletedMatrix, Entries, warn_if_mostly_unknown
+from .results import Deliver
 
-BATCH = 2**18  # Pairs at a time, so that intermediate arrays stay small.
 _OF_VALUES = ("value", "weight", "levels", "missing", "decimal")
 
 
@@ -30,8 +31,7 @@ def pairwise(matrix: CompletedMatrix, rows: Any, columns: Any, compute: Callable
 
     def part(rows: Any, columns: Any) -> tuple[Array, int]:
         entries, known = matrix.locate(ids.code_ids(rows), ids.code_ids(columns))
-        results = [compute(entries.part(slice(k, k + BATCH))) for k in range(0, max(len(known), 1), BATCH)]
-        return np.concatenate(results), len(known) - int(np.count_nonzero(known))
+        return entries.compute(compute), len(known) - int(np.count_nonzero(known))
 
     (rows, columns), runner = paired(rows, columns), Runner()
     step = max(BATCH, -(-len(rows) // runner.slots()))
@@ -55,39 +55,52 @@ def paired(rows: Any, columns: Any) -> tuple[Any, Any]:
     return row_ids, column_ids
 
 
+class _Predicted(NamedTuple):
+    """What a task says of its piece."""
+
+    batch: Any  # As it was delivered.
+    size: int
+    unknown: int
+    starts_with_names: bool
+
+
 def predict_batches(
-    matrix: CompletedMatrix, pairs: Any, proba: bool, options: dict[str, Any]
-) -> Iterator[dict[str, Any]]:
+    matrix: CompletedMatrix, pairs: Any, proba: bool, options: dict[str, Any], runner: Runner, deliver: Deliver
+) -> Iterator[Any]:
     """See `Model.predict_batches`."""
     if proba:
         matrix.check_has_probabilities()
-
-    def predict(triples: Triples) -> dict[str, Any]:
-        entries, known = matrix.locate(triples.rows, triples.columns)
-        forecast = entries.forecast()
-        batch = {
-            "row": _spelled(triples.rows, matrix.rows),
-            "column": _spelled(triples.columns, matrix.columns),
-            "prediction": forecast.typical(),
-            "known": known,
-        }
-        if proba:
-            batch |= zip((f"p_{level}" for level in matrix.levels.values), forecast.probabilities().T, strict=True)
-        return batch
-
     unknown = total = 0
     reading = replace(Options.from_keywords(options), pairs=True)
     if not reading.wide and (idle := [name for name in _OF_VALUES if options.get(name) is not None]):
         flags = " and ".join(f"--{name}" for name in idle)
         warnings.warn(f"Every pair is predicted, whatever its value, so {flags} can have no effect.", stacklevel=3)
-    for batch in readers.stream(pairs, reading, Runner(), predict):
-        if not total and reading.header is None and _starts_with_names(batch, matrix):
+    for piece in readers.stream(pairs, reading, runner, partial(_predict, matrix, proba, deliver)):
+        if not total and reading.header is None and piece.starts_with_names:
             _check_header(pairs, reading)
-        unknown, total = unknown + int((~batch["known"]).sum()), total + len(batch["known"])
-        yield batch
+        unknown, total = unknown + piece.unknown, total + piece.size
+        yield piece.batch
     if not total:
         raise InputError("There are no pairs to predict.")
     warn_if_mostly_unknown(unknown, total)
+
+
+def _predict(matrix: CompletedMatrix, proba: bool, deliver: Deliver, triples: Triples) -> _Predicted:
+    def forecast(entries: Entries) -> tuple[Array, Array | None]:
+        found = entries.forecast()
+        return found.typical(), found.probabilities() if proba else None
+
+    entries, known = matrix.locate(triples.rows, triples.columns)
+    predictions, probabilities = entries.compute(forecast)
+    batch = {
+        "row": _spelled(triples.rows, matrix.rows),
+        "column": _spelled(triples.columns, matrix.columns),
+        "prediction": predictions,
+        "known": known,
+    }
+    if probabilities is not None:
+        batch |= zip((f"p_{level}" for level in matrix.levels.values), probabilities.T, strict=True)
+    return _Predicted(deliver(batch), len(known), int((~known).sum()), _starts_with_names(batch, matrix))
 
 
 def _starts_with_names(batch: dict[str, Any], matrix: CompletedMatrix) -> bool:

@@ -1,13 +1,14 @@
 """Each row's best columns, leaving out what the row has seen."""
 
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from qmc_dask.data import ids
 from qmc_dask.data.chunks import load_chunk
+from qmc_dask.data.index import Index
 from qmc_dask.data.observations import Observations
 from qmc_dask.data.triples import Triples
 from qmc_dask.kernels import dense
@@ -17,11 +18,28 @@ from qmc_dask.kernels.vectors import Array
 from .axes import Axis
 
 
+class SeenRows(NamedTuple):
+    """What some rows have seen. It carries no more than it must, so it can go to a worker."""
+
+    rows: Array  # Their positions in the blocks, or −1.
+    readers: list[Callable[[], Block]]
+
+    def hider(self, places: Array) -> Callable[[Array, slice], None]:
+        """A call that sets the bits of some of these rows, given the model's place for each column of the blocks."""
+        blocks = [read() for read in self.readers]
+
+        def hide(hidden: Array, some: slice) -> None:
+            for block in blocks:
+                dense.hide(hidden, self.rows[some] - block.first, block.starts, block.columns, places)
+
+        return hide
+
+
 class Seen:
     """Observations by the user's row, whichever side they are blocked by. Chunks load as they are needed."""
 
     def __init__(self, data: Observations) -> None:
-        self.data, self.index = data, ids.Index(data.row_ids)
+        self.data, self.index = data, Index(data.row_ids)
         self._load = lru_cache(4)(lambda k: load_chunk(data.chunks[k]))
         self.places = lru_cache(1)(lambda columns: columns.find(ids.from_array(data.column_ids)))
 
@@ -31,19 +49,19 @@ class Seen:
         return join([Block.of(b.first, b.starts, b.columns, np.empty(0)) for b in blocks]).transposed(self.data.n_rows)
 
     @cached_property
-    def _firsts(self) -> Array:
-        return np.array([chunk.first for chunk in self.data.chunks])
+    def _bounds(self) -> Array:
+        return np.array(self.data.chunk_rows)
 
-    def blocks(self, rows: Array) -> list[Block]:
-        """The blocks that hold these positions of the data's rows."""
-        if self.data.labels.transposed:
-            return [self._by_row]
-        return [self._load(k) for k in set((self._firsts.searchsorted(rows[rows >= 0], "right") - 1).tolist())]
-
-    def hide(self, hidden: Array, row_ids: ids.Ids, columns: Axis) -> None:
+    def of(self, row_ids: ids.Ids, is_sent: bool) -> SeenRows:
         rows = self.index.find(row_ids)
-        for block in self.blocks(rows):
-            dense.hide(hidden, rows - block.first, block.starts, block.columns, self.places(columns))
+        if self.data.labels.transposed:
+            return _within(self._by_row, rows)
+        known = rows[rows >= 0]
+        chunks = np.unique(self._bounds.searchsorted(known, "right") - 1).tolist()
+        if not is_sent:
+            return SeenRows(rows, [partial(self._load, k) for k in chunks])
+        ends = self._bounds.clip(known.min(initial=len(self.index.table)), known.max(initial=0) + 1).tolist()
+        return SeenRows(rows, [self.data.reader(ends[k], ends[k + 1]) for k in chunks])
 
 
 class Folded:
@@ -53,15 +71,23 @@ class Folded:
         self.rows, self.columns = triples.rows, triples.columns
 
     @cached_property
-    def _pattern(self) -> tuple[ids.Index, Array, Array]:
+    def _pattern(self) -> tuple[Index, Block]:
         rows, columns = self.rows, self.columns
         table = ids.union([rows.distinct])
         starts, order = group(ids.positions(rows.distinct, table)[rows.codes], len(table))
-        return ids.Index(ids.to_array(table)), starts, columns.codes[order]
+        return Index(ids.to_array(table)), Block.of(0, starts, columns.codes[order], np.empty(0))
 
-    def hide(self, hidden: Array, row_ids: ids.Ids, columns: Axis) -> None:
-        index, starts, codes = self._pattern
-        dense.hide(hidden, index.find(row_ids), starts, codes, columns.find(self.columns.distinct))
+    def places(self, columns: Axis) -> Array:
+        return columns.find(self.columns.distinct)
+
+    def of(self, row_ids: ids.Ids, is_sent: bool) -> SeenRows:
+        index, block = self._pattern
+        return _within(block, index.find(row_ids))
+
+
+def _within(block: Block, rows: Array) -> SeenRows:
+    known = rows[rows >= 0]
+    return SeenRows(rows, [partial(load_chunk, block.cut(known.min(), known.max() + 1))] if len(known) else [])
 
 
 class SeenSoFar(NamedTuple):
@@ -82,16 +108,11 @@ def best_columns(left: Array, panels: Array, n: int, hidden: Array) -> tuple[Arr
     return scores, columns
 
 
-def hidden_entries(
-    row_ids: ids.Ids, columns: Axis, seen: Sequence[Seen | Folded], barred: Array | None = None
-) -> Array:
-    """The bits for `best_columns`. `barred` marks the columns that no row may be given."""
-    common = np.ones(len(columns) // 16 * 16 + 16, bool)  # The padding of the last panel is ruled out too.
-    common[: len(columns)] = False if barred is None else barred
-    hidden = np.tile(np.packbits(common, bitorder="little"), (len(row_ids), 1))
-    for source in seen:
-        source.hide(hidden, row_ids, columns)
-    return hidden
+def hidden_entries(n_rows: int, n_columns: int, barred: Array | None = None) -> Array:
+    """The bits for `best_columns`, before any row's own. `barred` marks the columns that no row may be given."""
+    common = np.ones(n_columns // 16 * 16 + 16, bool)  # The padding of the last panel is ruled out too.
+    common[:n_columns] = False if barred is None else barred
+    return np.tile(np.packbits(common, bitorder="little"), (n_rows, 1))
 
 
 def gains(columns: Array, relevant: Array, wanted: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,43 +15,77 @@ from qmc_dask.ingestion.pipeline import as_pattern, without_options
 from qmc_dask.ingestion.values import code_values
 from qmc_dask.kernels import dense
 from qmc_dask.kernels.vectors import Array, pad
+from qmc_dask.parallel.records import join_rows
 from qmc_dask.parallel.runners import Runner
 
 from .axes import Axis
 from .matrix import CompletedMatrix
-from .ranking import Folded, Seen, SeenSoFar, best_columns, gains, hidden_entries
+from .ranking import Folded, Seen, SeenRows, SeenSoFar, best_columns, gains, hidden_entries
+from .results import Deliver
 
 BITS = 2**26  # Entries in one batch of rows; each takes a bit, to say whether it is ruled out.
-RESULTS = 2**18
+RESULTS, BATCHES = (
+    2**18,
+    64,
+)  # In one task, at most. On a cluster, whose tasks cost more, it is `ON_CLUSTER` times that.
+ON_CLUSTER = 4
+
+
+class _Search(NamedTuple):
+    """What every task needs, to find its rows' best columns."""
+
+    matrix: CompletedMatrix
+    n: int
+    places: list[Array]  # For each source of what was seen, the model's place for each of its columns.
+    barred: Array | None = None
+
+    def batches(self, positions: Array, seen: list[SeenRows]) -> Iterator[tuple[slice, Array, Array, Array]]:
+        """Which of the rows, their bits, and their best scores and columns."""
+        means, columns = self.matrix.rows.lines("means", positions), self.matrix.columns
+        hiders = [rows.hider(places) for rows, places in zip(seen, self.places, strict=True)]
+        for some in _slices(len(positions), BITS // len(columns)):
+            hidden = hidden_entries(len(means[some]), len(columns), self.barred)
+            for hide in hiders:
+                hide(hidden, some)
+            yield some, hidden, *best_columns(means[some], columns.panels, self.n, hidden)
 
 
 def recommend(
-    matrix: CompletedMatrix, so_far: SeenSoFar, rows: Any, n: int, seen: Any, allow: Any, exclude: Any
-) -> Iterator[dict[str, Array]]:
+    matrix: CompletedMatrix, so_far: SeenSoFar, rows: Any, n: int, seen: Any, allow: Any, exclude: Any,
+    runner: Runner, deliver: Deliver,
+) -> Iterator[Any]:  # fmt: skip
     """See `Model.recommend`. The request is checked at once, and the work is done as batches are taken."""
-    names = matrix.rows.ids if rows is None else _names(rows)
-    positions = np.arange(len(names)) if rows is None else matrix.rows.find(ids.from_array(names))
-    sources, n, link = _seen(matrix, so_far, seen, positions), _length(n, matrix.columns), matrix.base.link
-    if (positions < 0).any():
+    names = matrix.rows.tall_ids if rows is None else _names(rows)
+    found = np.zeros(1, int) if rows is None else matrix.rows.find(ids.from_array(names))
+    sources, n = _seen(matrix, so_far, seen, found, runner), _length(n, matrix.columns)
+    if (found < 0).any():
         warnings.warn(
-            f"{(positions < 0).sum():,} of these rows are unknown, and get the prior's recommendations. See fold_in.",
+            f"{(found < 0).sum():,} of these rows are unknown, and get the prior's recommendations. See fold_in.",
             stacklevel=4,
         )
     barred = None if allow is None and exclude is None else _barred(matrix.columns, allow, exclude)
 
-    def batch(some: slice) -> dict[str, Array]:
-        hidden = hidden_entries(ids.from_array(names[some]), matrix.columns, sources, barred)
-        scores, columns = _best(matrix, positions[some], n, hidden)
-        row, place = np.nonzero(columns >= 0)
-        score = link.in_users_units(scores[row, place] + matrix.base.offset)
-        return {
-            "row": names[some][row],
-            "column": matrix.columns.ids[columns[row, place]],
-            "score": score,
-            "rank": place + 1,
-        }
+    def job(some: slice) -> tuple[Any, ...]:
+        own = ids.from_array(names[some])
+        positions = range(len(names))[some] if rows is None else found[some]
+        return own, positions, [source.of(own, runner.is_cluster) for source in sources]
 
-    return _in_batches(batch, len(names), matrix.columns, n)
+    search = _Search(matrix, n, [source.places(matrix.columns) for source in sources], barred)
+    return runner.each(_lists, map(job, _tasks(len(names), matrix.columns, n, runner)), search, deliver)
+
+
+def _lists(search: _Search, deliver: Deliver, names: ids.Ids, positions: Any, seen: list[SeenRows]) -> Any:
+    scores, columns = join_rows(
+        [(scores, columns) for _, _, scores, columns in search.batches(np.asarray(positions, int), seen)]
+    )
+    (row, place), base = np.nonzero(columns >= 0), search.matrix.base
+    batch = {
+        "row": ids.to_array(names)[row],
+        "column": search.matrix.columns.ids[columns[row, place]],
+        "score": base.link.in_users_units(scores[row, place] + base.offset),
+        "rank": place + 1,
+    }
+    return deliver(batch)
 
 
 def similar(matrix: CompletedMatrix, wanted: Any, n: int, side: str) -> dict[str, Array]:
@@ -67,7 +101,7 @@ def similar(matrix: CompletedMatrix, wanted: Any, n: int, side: str) -> dict[str
 
     def batch(some: slice) -> dict[str, Array]:
         own = positions[some]
-        hidden = hidden_entries(own, axis, ())
+        hidden = hidden_entries(len(own), len(axis))
         hidden[np.arange(len(own)), own >> 3] |= (1 << (own & 7)).astype(np.uint8)
         cosines, found = best_columns(units[own], panels, n, hidden)
         row, place = np.nonzero(found >= 0)
@@ -78,12 +112,12 @@ def similar(matrix: CompletedMatrix, wanted: Any, n: int, side: str) -> dict[str
             "rank": place + 1,
         }
 
-    batches = list(_in_batches(batch, len(names), axis, n))
+    batches = list(Runner().each(batch, ((some,) for some in _slices(len(names), BITS // len(axis)))))
     return {name: np.concatenate([part[name] for part in batches]) for name in batches[0]}
 
 
 def relevant_entries(
-    matrix: CompletedMatrix, data: Any, options: dict[str, Any], relevant: Any, mean: float
+    matrix: CompletedMatrix, data: Any, options: dict[str, Any], relevant: Any, mean: float, runner: Runner
 ) -> Triples:
     """Those of `relevant` or more, in memory. By default, those above the middle of the levels, or else the mean."""
     levels, reading = matrix.levels, matrix.reading(options)
@@ -95,30 +129,41 @@ def relevant_entries(
     def high_enough(triples: Triples) -> Triples:
         return triples.where(triples.values.decoded() >= least).trimmed()
 
-    triples = join(list(readers.stream(data, reading, Runner(), high_enough)))
+    triples = join(list(readers.stream(data, reading, runner, high_enough)))
     if not triples.size:
         raise InputError("No entry is high enough to count as relevant. Lower `relevant`.")
     return triples
 
 
-def evaluate(matrix: CompletedMatrix, so_far: SeenSoFar, triples: Triples, n: int, seen: Any) -> dict[str, float]:
+def evaluate(
+    matrix: CompletedMatrix, so_far: SeenSoFar, triples: Triples, n: int, seen: Any, runner: Runner
+) -> dict[str, float]:
     """Mean NDCG and recall at n, over the rows that have one of these relevant entries."""
     table, wanted = ids.union([triples.rows.distinct]), Folded(triples)
     counts = np.bincount(ids.positions(triples.rows.distinct, table)[triples.rows.codes])
     positions = matrix.rows.find(table)
-    sources, n = _seen(matrix, so_far, seen, positions), _length(n, matrix.columns)
+    sources, n = _seen(matrix, so_far, seen, positions, runner), _length(n, matrix.columns)
 
-    padding = hidden_entries(table[:1], matrix.columns, ())  # The bits past the last column are always set.
+    def job(some: slice) -> tuple[Any, ...]:
+        sought, *left_out = (source.of(table[some], runner.is_cluster) for source in (wanted, *sources))
+        return positions[some], counts[some], sought, left_out
 
-    def batch(some: slice) -> Array:
-        left_out, sought = (hidden_entries(table[some], matrix.columns, entries) for entries in (sources, [wanted]))
-        unreachable = np.bitwise_count(left_out & sought & ~padding).sum()
-        _, columns = _best(matrix, positions[some], n, left_out)
-        return np.append(gains(columns, sought, counts[some]), unreachable)
-
-    ndcg, recall, unreachable = np.sum(list(_in_batches(batch, len(table), matrix.columns, n)), axis=0)
+    search = _Search(matrix, n, [source.places(matrix.columns) for source in sources])
+    jobs = map(job, _tasks(len(table), matrix.columns, n, runner))
+    ndcg, recall, unreachable = np.sum(list(runner.each(_gains, jobs, search, wanted.places(matrix.columns))), axis=0)
     _check_held_out(int(unreachable), triples.size)
     return {"ndcg": float(ndcg / len(table)), "recall": float(recall / len(table))}
+
+
+def _gains(
+    search: _Search, places: Array, positions: Array, counts: Array, wanted: SeenRows, seen: list[SeenRows]
+) -> Array:
+    """Summed NDCG and recall, and how many of the wanted entries were left out of the lists."""
+    mark, total = wanted.hider(places), np.zeros(3)
+    for some, left_out, _, columns in search.batches(positions, seen):
+        mark(sought := np.zeros_like(left_out), some)
+        total += [*gains(columns, sought, counts[some]), np.bitwise_count(left_out & sought).sum()]
+    return total
 
 
 def _check_held_out(unreachable: int, sought: int) -> None:
@@ -131,15 +176,15 @@ def _check_held_out(unreachable: int, sought: int) -> None:
         warnings.warn(f"{cause} They count as missed.", stacklevel=4)
 
 
-def _best(matrix: CompletedMatrix, positions: Array, n: int, hidden: Array) -> tuple[Array, Array]:
-    side, at = matrix.rows.view(positions)
-    return best_columns(side.means[at], matrix.columns.panels, n, hidden)
+def _tasks(size: int, columns: Axis, n: int, runner: Runner) -> Iterator[slice]:
+    most = min(BATCHES * BITS // len(columns), RESULTS // n) * (ON_CLUSTER if runner.is_cluster else 1)
+    return _slices(size, min(most, max(64, -(-size // runner.slots()))))
 
 
-def _in_batches(work: Any, size: int, columns: Axis, n: int) -> Iterator[Any]:
-    runner = Runner()
-    step = max(1, min(BITS // len(columns), RESULTS // n, max(64, -(-size // runner.slots()))))
-    return runner.each(work, ((slice(k, k + step),) for k in range(0, max(size, 1), step)))
+def _slices(size: int, step: int) -> Iterator[slice]:
+    """At least one, of at least one."""
+    step = max(step, 1)
+    return (slice(start, start + step) for start in range(0, max(size, 1), step))
 
 
 def _names(given: Any) -> Array:
@@ -166,12 +211,14 @@ def _barred(columns: Axis, allow: Any, exclude: Any) -> Array:
     return barred[:-1]
 
 
-def _seen(matrix: CompletedMatrix, so_far: SeenSoFar, seen: Any, positions: Array) -> tuple[Seen | Folded, ...]:
+def _seen(
+    matrix: CompletedMatrix, so_far: SeenSoFar, seen: Any, positions: Array, runner: Runner
+) -> tuple[Seen | Folded, ...]:
     if seen is False:
         return ()
     if seen is not None:
         with without_options():
-            return Seen(as_pattern(seen)), *so_far.folded
+            return Seen(as_pattern(seen, runner)), *so_far.folded
     if so_far.fitted:
         return so_far.fitted, *so_far.folded
     if ((positions >= 0) & (positions < len(matrix.rows.root))).any():

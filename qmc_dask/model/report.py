@@ -12,6 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from qmc_dask.data.cells import Coded
 from qmc_dask.data.triples import Triples
 from qmc_dask.display import brief
 from qmc_dask.errors import InputError
@@ -23,7 +24,7 @@ from qmc_dask.parallel.runners import Runner
 from qmc_dask.store import outputs
 from qmc_dask.store.locations import Location
 
-from .matrix import as_observed
+from .matrix import Entries, as_observed
 from .model import Model
 
 BINS = 10
@@ -64,12 +65,15 @@ def diagnose(model: Model, data: Any, **options: Any) -> Diagnosis:
 
     def tally(triples: Triples) -> Diagnosis:
         entries, _ = matrix.locate(triples.rows, triples.columns)
-        forecast, values = entries.forecast(), triples.values.decoded()
+        return reduce(add, (of_batch(batch, triples.values.where(some)) for some, batch in entries.batches()))
+
+    def of_batch(entries: Entries, coded: Coded) -> Diagnosis:
+        forecast, values = entries.forecast(), coded.decoded()
         squared, errors = (forecast.mean() - values) ** 2, []
         for side, at in ((entries.factors.rows, entries.rows), (entries.factors.columns, entries.columns)):
             octave = np.log2(side.counts[at] + 1.0).astype(int).clip(0, OCTAVES - 1)
             errors.append([np.bincount(octave, x, OCTAVES) for x in (None, squared, (values - mean) ** 2)])
-        calibration, observed = np.zeros((3, len(matrix.levels), BINS)), as_observed(triples.values, matrix.levels)
+        calibration, observed = np.zeros((3, len(matrix.levels), BINS)), as_observed(coded, matrix.levels)
         for level, chances in enumerate(forecast.probabilities().T):
             bins = (chances * BINS).astype(int).clip(0, BINS - 1)
             calibration[:, level] = [np.bincount(bins, x, BINS) for x in (None, chances, observed == level)]

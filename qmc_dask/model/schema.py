@@ -1,8 +1,13 @@
 """A model's arrays and metadata by name, as docs/formats.md specifies them. The quoted names never change."""
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qmc_dask.data.levels import Levels
+from qmc_dask.factors import Factors, Tall
+from qmc_dask.kernels.vectors import padded
 from qmc_dask.solvers import fields
 from qmc_dask.solvers.fields import Source
 from qmc_dask.solvers.schema import FACTORS
@@ -10,6 +15,8 @@ from qmc_dask.store.groups import Draft, Stored
 from qmc_dask.store.locations import Location
 
 from .matrix import CompletedMatrix
+
+LARGE = 2**27  # Bytes of a side's means: about a million ids at rank 30.
 
 
 class Description(NamedTuple):
@@ -21,17 +28,17 @@ class Description(NamedTuple):
     settings: dict[str, Any]
 
 
-def flatten(matrix: CompletedMatrix, description: Description) -> tuple[dict[str, Any], dict[str, Any]]:
+def flatten(
+    row_ids: Tall, column_ids: Tall, factors: Factors, levels: Levels, description: Description
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its arrays and numbers, and its metadata."""
-    values = {"row_ids": matrix.rows.ids, "column_ids": matrix.columns.ids} | dict(
-        FACTORS.flatten(matrix.factors, "factors")
-    )
+    values = {"row_ids": row_ids, "column_ids": column_ids} | dict(FACTORS.flatten(factors, "factors"))
     meta = {
         "history": description.history,
         "converged": description.converged,
         "stop_reason": description.stop_reason,
         "settings": description.settings,
-        "levels": matrix.levels.tolist() or None,
+        "levels": levels.tolist() or None,
     }
     return values, meta
 
@@ -42,12 +49,20 @@ def restore(source: Source, meta: dict[str, Any]) -> tuple[CompletedMatrix, Desc
     return matrix, Description(meta["history"], meta["converged"], meta["stop_reason"], meta["settings"])
 
 
-def write(path: Location, matrix: CompletedMatrix, description: Description, force: bool) -> None:
+def write(path: Location, values: dict[str, Any], meta: dict[str, Any], force: bool) -> None:
     with Draft(path, "model", force) as draft:
-        values, meta = flatten(matrix, description)
         draft.publish(meta | {"numbers": fields.write(draft, values.items())})
 
 
-def read(path: Location) -> tuple[CompletedMatrix, Description]:
+def read(path: Location, in_memory: bool) -> tuple[CompletedMatrix, Description]:
+    """All that has a line for each id of a large side is left in storage."""
     stored = Stored.open(path, "model")
-    return restore(fields.source_of(stored), stored.meta)
+    means = [stored.array(f"factors.{side}.means") for side in ("rows", "columns")]
+    large = [len(x) - 1 for x in means if x.size * x.dtype.itemsize > LARGE and not in_memory]
+    return restore(Source.of(stored, most_lines=min(large, default=math.inf) - 1), stored.meta)
+
+
+def is_large(factors: Factors, height: int) -> bool:
+    """Whether a side of so many ids would be left in storage."""
+    dtype = np.float32 if factors.is_bayesian else np.float64
+    return (height + 1) * padded(factors.lanes, dtype) * np.dtype(dtype).itemsize > LARGE

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from qmc_dask.factors import Factors, Side
+from qmc_dask.factors import Factors, Side, Tall
 from qmc_dask.kernels.vectors import Array
 
+RUN, SAMPLED_RUNS = 2**15, 8  # Lines that are read at a time.
 SUPPORTED = 0.02  # The share of a dimension's variance that the data must have pinned down.
 
 
@@ -29,17 +30,33 @@ def column_factors(columns: Side, factors: Factors) -> Array:
 
 
 def spectrum(factors: Factors) -> Array:
-    rows, columns = (side.means[:-1, : factors.rank] for side in (factors.rows, factors.columns))
-    squares = np.linalg.eigvals((rows.T @ rows / len(rows)).astype(float) @ (columns.T @ columns / len(columns))).real
-    return np.sqrt(np.sort(squares)[::-1].clip(0)) * factors.link.unit
+    rows, columns = (_second_moment(side.means, factors.rank) for side in (factors.rows, factors.columns))
+    return np.sqrt(np.sort(np.linalg.eigvals(rows @ columns).real)[::-1].clip(0)) * factors.link.unit
+
+
+def _second_moment(means: Tall, rank: int) -> Array:
+    size = len(means) - 1
+    runs = (means[start : min(start + RUN, size), :rank] for start in range(0, size, RUN))
+    return np.sum([run.T @ run for run in runs], axis=0, dtype=float) / size
 
 
 def effective_rank(factors: Factors) -> int:
+    """Of a side that is in storage only a sample is read, so that a summary is quick."""
+    factors = factors._replace(rows=_sampled(factors.rows), columns=_sampled(factors.columns))
     if not factors.is_bayesian:
         values = spectrum(factors)
         return int(np.count_nonzero(values > 1e-6 * values[0]))
     reliability = _reliability(factors.rows, factors.rank) * _reliability(factors.columns, factors.rank)
     return int(np.count_nonzero(reliability > SUPPORTED))
+
+
+def _sampled(side: Side) -> Side:
+    if not side.is_lazy:
+        return side
+    size = len(side.means)
+    starts = np.linspace(0, max(size - RUN, 0), SAMPLED_RUNS).astype(int)
+    sample = np.unique(np.add.outer(starts, np.arange(min(RUN, size))))
+    return side._replace(means=side.means[sample], variances=side.variances and side.variances[sample])
 
 
 def _reliability(side: Side, rank: int) -> Array:

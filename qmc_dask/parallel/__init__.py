@@ -1,1 +1,1 @@
-"""Where tasks run. Nothing else builds Dask graphs for a fit."""
+"""Where tasks run. Nothing else builds Dask graphs for a fit. Start at `blocks`."""

@@ -1,174 +1,241 @@
 """Run one function over many blocks, on threads or on a cluster.
 
-Tasks are pure, so Dask replays them when a worker dies, and results are added in a fixed order.
+Tasks are pure, so Dask replays them when a worker dies, and results are added in a fixed order. There is one task for
+each part of the layout, which shares its slots among its worker's threads.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import operator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import islice, pairwise
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
-from dask.task_spec import DataNode, Task, TaskRef
 
-from .records import add, join_rows, map_leaves
-from .runners import ClusterRunner, Runner, fresh_name
+from .layouts import Layout, Part, fold, neighbours
+from .records import add, join_rows
+from .runners import Request, Runner, in_threads
+from .terms import Applied, Cursor, Held, Received, Span, Term
 
 T = TypeVar("T")
 R = TypeVar("R")
+Terms: TypeAlias = dict[int, Any]  # Of a sum: the total of each branch, under its first slot.
 FAN_IN = 8  # Results that one task, or the driver, adds up.
-
-
-class Deferred(NamedTuple):
-    """A value that is loaded each time a task needs it, and never kept."""
-
-    load: Callable[[], Any]
 
 
 @dataclass(frozen=True)
 class Blocks(Generic[T]):
-    """One immutable value per block, kept where it was computed.
+    """One immutable value per block. It is held where it was computed, or is worked out from values that are.
 
-    Blocks are grouped into parts, and one task serves one part. In every method, an argument that is a
-    `Blocks` is zipped with these, and any other is broadcast.
+    In every method, an argument that is a `Blocks` is zipped with these, and any other is broadcast.
     """
 
     runner: Runner
-    parts: list[Any]  # Handles on lists of values.
-    sizes: tuple[int, ...]  # Blocks in each part.
+    layout: Layout
+    term: Term
+    inputs: dict[str, list[list[Any]]]  # For each name in the term, the handles that each part needs.
+
+    @classmethod
+    def of_spans(cls, runner: Runner, layout: Layout) -> "Blocks[range]":
+        """The lines of each block."""
+        return Blocks(runner, layout, Span(), {})
 
     @classmethod
     def read(
-        cls, runner: Runner, reader: Callable[[int, int], Callable[[], T]], bounds: list[list[int]], keep: bool = True
+        cls, runner: Runner, layout: Layout, reader: Callable[[int, int], Callable[[], T]], keep: bool = True
     ) -> "Blocks[T]":
-        """A block from ``reader(start, stop)()`` between each part's bounds: once, or in every task if not kept."""
-        return cls._place(runner, [[reader(*span) for span in pairwise(part)] for part in bounds], keep)
+        """Each block from ``reader(start, stop)()``: once, or in every task if it is not kept."""
+
+        def place(part: Part) -> Any:
+            calls = {slot: [reader(span.start, span.stop) for span in part.spans(slot)] for slot in part.slots}
+            return runner.task(Request(_given, [], (calls,), part.home.address, "place"))
+
+        blocks = cls._holding(runner, layout, map(place, layout.parts)).view(operator.call, label="load")
+        return blocks.kept() if keep else blocks
 
     @classmethod
-    def _place(cls, runner: Runner, parts: list[list[Callable[[], Any]]], keep: bool) -> "Blocks[Any]":
-        return cls(runner, runner.place([partial(_load, part, keep) for part in parts]), tuple(map(len, parts)))
+    def received(cls, runner: Runner, layout: Layout, handles: list[list[Any]]) -> "Blocks[list[Any]]":
+        """Every block of a part has the list of the results that these handles of the part stand for."""
+        name = uuid.uuid4().hex
+        return Blocks(runner, layout, Received(name), {name: handles})
 
-    def like(self, values: Sequence[R]) -> "Blocks[R]":
-        """One of these values beside each block. They depend on no earlier task, so lineage ends here."""
-        rest = iter(values)
-        return self._place(
-            self.runner, [[partial(_arrived, x) for x in islice(rest, size)] for size in self.sizes], True
+    @classmethod
+    def _holding(cls, runner: Runner, layout: Layout, handles: Iterable[Any]) -> "Blocks[Any]":
+        name = uuid.uuid4().hex
+        return Blocks(runner, layout, Held(name), {name: [[handle] for handle in handles]})
+
+    @property
+    def spans(self) -> "Blocks[range]":
+        return self.of_spans(self.runner, self.layout)
+
+    def view(self, function: Callable[..., R], *arguments: Any, label: str = "") -> "Blocks[R]":
+        """``function(block, *arguments)``, worked out by each task that uses it. It costs no task and no memory."""
+        zipped = [x for x in (self, *arguments) if isinstance(x, Blocks)]
+        terms = tuple(x.term if isinstance(x, Blocks) else x for x in (self, *arguments))
+        term = Applied(function, terms, label=label or getattr(function, "__name__", "map"))
+        return Blocks(
+            self.runner, self.layout, term, {name: x for blocks in zipped for name, x in blocks.inputs.items()}
         )
+
+    def field(self, name: str) -> "Blocks[Any]":
+        return self.view(getattr, name)
+
+    def kept(self) -> "Blocks[T]":
+        """The same values, computed once."""
+        return self if isinstance(self.term, Held) else self.holding(self.per_part(list))
+
+    def map(self, function: Callable[..., R], *arguments: Any) -> "Blocks[R]":
+        """``function(block, *arguments)`` for each block, computed once."""
+        return self.view(function, *arguments).kept()
+
+    def sum(self, function: Callable[..., R], *arguments: Any, combine: Callable[[R, R], R] = add) -> R:
+        """The total of ``function(block, *arguments)``."""
+        handles = self.view(function, *arguments).per_part(partial(reduce, combine), partial(merged, combine))
+        return self._total(handles, combine)
+
+    def quick_sum(self, function: Callable[..., R], *arguments: Any) -> R:
+        """As `sum`, for an inner loop. It passes the scheduler by, so the dashboard does not show it."""
+        values = self.view(function, *arguments)
+        requests = list(values._requests(partial(reduce, add), partial(merged, add)))
+        answers = self.runner.ask(requests, values.term)
+        return self.sum(function, *arguments) if answers is None else fold(reduce(operator.or_, answers), add)
+
+    def map_sum(self, function: Callable[..., tuple[R, Any]], *arguments: Any) -> "tuple[Blocks[R], Any]":
+        """`map` and `sum` in one round, for a function that returns what to keep and what to add."""
+        kept, sums = self.view(function, *arguments).split()
+        sums = [
+            self.at(part, _merged_sums, [x], label="share") for part, x in zip(self.layout.parts, sums, strict=True)
+        ]
+        return kept, self._total(sums, add)
+
+    def split(self) -> "tuple[Blocks[Any], list[Any]]":
+        """Of pairs: the first halves; and for each part a handle from which `sums_in` takes the second ones' sums."""
+        results = self.per_part(_keep_and_add)
+        pairs = zip(self.layout.parts, results, strict=True)
+        return self.holding(self.at(part, _kept_in, [result], label="keep") for part, result in pairs), results
+
+    def beside(self, value: R) -> "Blocks[R]":
+        """One value for every block, which stays on the workers for many rounds."""
+        shared = self.runner.share(value, len(self.layout.parts))
+        handles = [[self.at(part, _first, [shared], label="place")] for part in self.layout.parts]
+        return self.received(self.runner, self.layout, handles).view(_first)
+
+    def appended(self, line: Any) -> "Blocks[T]":
+        """Of arrays: with one more line at the end."""
+        return replace(self, layout=self.layout.with_one_more_line()).view(_filled_up, self.spans, line)
 
     def collect(self) -> list[T]:
         """Bring every value to the driver."""
-        return [value for part in self.runner.fetch(self.parts) for value in part]
+        return [x for part in self.runner.fetch(self.per_part(list)) for values in part.values() for x in values]
 
     def joined(self) -> T:
         """Bring blocks of rows to the driver, as one."""
         return join_rows(self.collect())
 
-    def map(self, function: Callable[..., R], *arguments: Any) -> "Blocks[R]":
-        """``function(block, *arguments)`` for each block."""
-        graph = self._graph(function, _map, arguments)
-        return Blocks(self.runner, self.runner.submit(graph, list(graph)[-len(self.parts) :]), self.sizes)
+    def __iter__(self) -> Iterator[T]:
+        """Bring the values to the driver one at a time."""
+        for k, part in enumerate(self.layout.parts):
+            for slot in part.slots:
+                for index in range(len(part.spans(slot))):
+                    request = self._request(k, _one_block, slot, index)
+                    term = self.runner.share(self.term, 1)
+                    yield from self.runner.fetch([self.runner.task(request._replace(inputs=[term, *request.inputs]))])
 
-    def sum(self, function: Callable[..., R], *arguments: Any, combine: Callable[[R, R], R] = add) -> R:
-        """The total of ``function(block, *arguments)``."""
-        graph = self._graph(function, partial(_sum, combine), arguments)
-        keys = _reduce(graph, list(graph)[-len(self.parts) :], combine)
-        return reduce(combine, self.runner.fetch(self.runner.submit(graph, keys)))
+    def rooted(self) -> "Blocks[T]":
+        """The same values with no lineage, by way of the driver. Otherwise the scheduler keeps every earlier task."""
+        if not self.runner.is_cluster:
+            return self
+        values = iter(self)
+        return self.read(self.runner, self.layout, lambda start, stop: partial(_first, [next(values)]))
 
-    def map_sum(self, function: Callable[..., tuple[R, Any]], *arguments: Any) -> "tuple[Blocks[R], Any]":
-        """`map` and `sum` in one round, for a function that returns what to keep and what to add."""
-        graph = self._graph(function, _map_sum, arguments)
-        pairs = list(graph)[-len(self.parts) :]
-        if not isinstance(self.runner, ClusterRunner):
-            kept, sums = zip(*self.runner.submit(graph, pairs), strict=True)
-            return Blocks(self.runner, list(kept), self.sizes), reduce(add, _tree(list(sums), partial(reduce, add)))
-        halves = []
-        for half, name in enumerate([fresh_name("keep"), fresh_name("share")]):
-            halves.append([(name, i) for i in range(len(pairs))])
-            graph |= {key: Task(key, _half, TaskRef(pair), half) for key, pair in zip(halves[-1], pairs, strict=True)}
-        handles = self.runner.submit(graph, halves[0] + _reduce(graph, halves[1], add))
-        total = reduce(add, self.runner.fetch(handles[len(pairs) :]))
-        return Blocks(self.runner, handles[: len(pairs)], self.sizes), total
+    def holding(self, handles: Iterable[Any]) -> "Blocks[Any]":
+        """In this layout, from each part's result of `per_part` with `list`."""
+        return self._holding(self.runner, self.layout, handles)
 
-    def _graph(
-        self, function: Callable[..., Any], body: Callable[..., Any], arguments: tuple[Any, ...]
-    ) -> dict[Any, Any]:
-        """One task for each part, as the graph's last entries."""
-        zipped = [self, *(argument for argument in arguments if isinstance(argument, Blocks))]
-        call = _Call(function, tuple(_Zipped if isinstance(x, Blocks) else x for x in (self, *arguments)))
-        name, shared = fresh_name(function), fresh_name("broadcast")
-        # With many parts, workers pass the broadcast on, so that it leaves the scheduler only once.
-        graph: dict[Any, Any] = {shared: Task(shared, _same, DataNode(None, call))} if len(self.parts) > 4 else {}
-        broadcast = TaskRef(shared) if graph else DataNode(None, call)
-        for i in range(len(self.parts)):
-            graph[name, i] = Task((name, i), body, broadcast, *(self.runner.refer(x.parts[i]) for x in zipped))
-        return graph
+    def per_part(self, use: Callable[[Iterator[T]], Any], finish: Callable[[Terms], Any] = dict) -> list[Any]:
+        """For each part, a handle on ``finish`` of the dictionary that has ``use(values)`` for each slot."""
+        term = self.runner.share(self.term, len(self.layout.parts))
+        return [self.runner.task(x._replace(inputs=[term, *x.inputs])) for x in self._requests(use, finish)]
 
+    def at(self, part: Part, function: Callable[..., Any], inputs: list[Any], *constants: Any, label: str) -> Any:
+        """A handle on ``function(inputs, *constants)``, computed at a part's home."""
+        return self.runner.task(Request(function, inputs, constants, part.home.address, label))
 
-class _Zipped:
-    """Marks the place of an argument that differs from block to block."""
+    def thinned(self, handles: list[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
+        """Handles on each part's `Terms`, added up level by level until few enough are left for one process."""
+        branches = {part.first: (part, handle) for part, handle in zip(self.layout.parts, handles, strict=True)}
+        while len(branches) > FAN_IN:
+            groups = [[branches[first] for first in group] for group in neighbours(list(branches), FAN_IN)]
+            branches = {}
+            for group in groups:
+                (part, _), inputs = group[0], [handle for _, handle in group]
+                branches[part.first] = part, self.at(part, _merged_inputs, inputs, combine, label="reduce")
+        return [handle for _, handle in branches.values()]
 
+    def _total(self, handles: list[Any], combine: Callable[[R, R], R]) -> R:
+        return fold(reduce(operator.or_, self.runner.fetch(self.thinned(handles, combine))), combine)
 
-class _Call(NamedTuple):
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    def _requests(self, use: Callable[..., Any], finish: Callable[..., Any]) -> Iterator[Request]:
+        return (self._request(k, _all_slots, use, finish) for k in range(len(self.layout.parts)))
 
-    def over(self, parts: tuple[list[Any], ...]) -> Iterator[Any]:
-        for values in zip(*parts, strict=True):
-            own = (value.load() if isinstance(value, Deferred) else value for value in values)
-            yield self.function(*(next(own) if x is _Zipped else x for x in self.arguments))
+    def _request(self, k: int, function: Callable[..., Any], *constants: Any) -> Request:
+        """For part k. The term has yet to be put before its inputs."""
+        part, named = self.layout.parts[k], [(name, x) for name, handles in self.inputs.items() for x in handles[k]]
+        names, inputs = [name for name, _ in named], [handle for _, handle in named]
+        return Request(function, inputs, (part, names, *constants), part.home.address, self.term.label)
 
 
-def _map(call: _Call, *parts: list[Any]) -> list[Any]:
-    return list(call.over(parts))
+def merged(combine: Callable[[Any, Any], Any], terms: Terms) -> Terms:
+    return {min(terms): fold(terms, combine)}
 
 
-def _sum(combine: Callable[[Any, Any], Any], call: _Call, *parts: list[Any]) -> Any:
-    return reduce(combine, call.over(parts))
+def sums_in(result: Terms) -> Terms:
+    """Each slot's, from a result of `Blocks.split`."""
+    return {slot: total for slot, (_, total) in result.items()}
 
 
-def _map_sum(call: _Call, *parts: list[Any]) -> tuple[list[Any], Any]:
+def _all_slots(inputs: list[Any], part: Part, names: list[str], use: Callable[..., Any], finish: Any) -> Any:
+    def run(slot: int) -> Any:
+        return use(_one_block(inputs, part, names, slot, index) for index in range(len(part.spans(slot))))
+
+    return finish(dict(zip(part.slots, in_threads(run, list(part.slots), part.home.threads), strict=True)))
+
+
+def _one_block(inputs: list[Any], part: Part, names: list[str], slot: int, index: int) -> Any:
+    term, *values = inputs
+    return Cursor(list(zip(names, values, strict=True)), slot, index, part.spans(slot)[index]).read(term)
+
+
+def _keep_and_add(pairs: Iterator[Any]) -> tuple[list[Any], Any]:
     kept, total = [], None
-    for value, share in call.over(parts):
+    for value, share in pairs:
         kept.append(value)
         total = share if total is None else add(total, share)
     return kept, total
 
 
-def _tree(items: list[Any], merge: Callable[[list[Any]], Any]) -> list[Any]:
-    """Merge neighbours, level by level, until few enough are left for the driver."""
-    while len(items) > FAN_IN:
-        items = [merge(items[i : i + FAN_IN]) for i in range(0, len(items), FAN_IN)]
-    return items
+def _kept_in(inputs: list[Terms]) -> Terms:
+    return {slot: kept for slot, (kept, _) in inputs[0].items()}
 
 
-def _reduce(graph: dict[Any, Any], keys: list[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
-    """Add that tree to the graph."""
-
-    def merge(group: list[Any]) -> str:
-        key = fresh_name("reduce")
-        graph[key] = Task(key, _fold, combine, *map(TaskRef, group))
-        return key
-
-    return _tree(keys, merge)
+def _merged_sums(inputs: list[Terms]) -> Terms:
+    return merged(add, sums_in(inputs[0]))
 
 
-def _fold(combine: Callable[[Any, Any], Any], *values: Any) -> Any:
-    return reduce(combine, values)
+def _merged_inputs(inputs: list[Terms], combine: Callable[[Any, Any], Any]) -> Terms:
+    return merged(combine, reduce(operator.or_, inputs))
 
 
-def _load(part: Sequence[Callable[[], Any]], keep: bool) -> list[Any]:
-    return [load() if keep else Deferred(load) for load in part]
+def _filled_up(array: Any, span: range, line: Any) -> Any:
+    if len(array) == len(span):
+        return array
+    return np.concatenate([array, np.broadcast_to(np.asarray(line, array.dtype), (1, *array.shape[1:]))])
 
 
-def _same(value: T) -> T:
+def _given(inputs: list[Any], value: T) -> T:
     return value
 
 
-def _arrived(record: T) -> T:
-    """Arrays come off the wire at any address. NumPy multiplies unaligned ones another way, which rounds otherwise."""
-    return map_leaves(partial(np.require, requirements="A"), record)
-
-
-def _half(pair: tuple[Any, Any], half: int) -> Any:
-    return pair[half]
+def _first(values: list[T]) -> T:
+    return values[0]

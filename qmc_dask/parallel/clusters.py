@@ -12,13 +12,14 @@ from qmc_dask.errors import FitError, InputError
 from qmc_dask.store.credentials import redact
 from qmc_dask.store.locations import accessing
 
+from . import memory
+
 CONNECT_SECONDS = 10
 
 
 @contextmanager
 def local_cluster(workers: int, threads: int = 1, **options: Any) -> Iterator[Any]:
     """A client of worker processes on this machine. Everything listens on loopback only."""
-    import dask
     import distributed
 
     if workers < 1:
@@ -27,18 +28,16 @@ def local_cluster(workers: int, threads: int = 1, **options: Any) -> Iterator[An
     in_main = threading.current_thread() is threading.main_thread()
     usual = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
     try:
-        # By default a worker gives memory back so eagerly that it faults its arrays in anew in every round.
-        with dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}):
-            cluster = distributed.LocalCluster(
-                n_workers=workers,
-                threads_per_worker=threads,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                worker_dashboard_address="127.0.0.1:0",
-                scheduler_kwargs={"dashboard": False},
-                silence_logs=logging.CRITICAL,
-                **options,
-            )
+        cluster = distributed.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=threads,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+            **{"memory_limit": memory.available() // workers} | options,
+        )
     finally:
         if in_main:
             signal.signal(signal.SIGINT, usual)

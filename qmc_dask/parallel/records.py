@@ -22,6 +22,12 @@ def map_leaves(function: Callable[..., Any], *records: Any) -> Any:
     return getattr(type(first), "_make", tuple)(mapped)
 
 
+def leaves(record: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, record)
+    return found
+
+
 def add(a: R, b: R) -> R:
     return map_leaves(operator.add, a, b)
 

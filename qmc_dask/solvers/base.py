@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from qmc_dask.data.observations import Observations
+import numpy as np
+
+from qmc_dask.data.observations import ROW_WORK, Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
 from qmc_dask.kernels.vectors import padded
 
 from .fields import Field
 from .problem import Problem
+
+LINEAGE = 25  # Iterations after which a state on a cluster is saved and read back, so that Dask replays no more.
 
 
 class Report(NamedTuple):
@@ -24,7 +28,10 @@ class Footprint(NamedTuple):
     """Bytes of a solver's state."""
 
     per_row: float
-    per_column: float  # In each task, and on the driver.
+    per_column: float = 0.0  # If the columns are shared out like the rows.
+    per_touched_column: float = 0.0  # In each slot, if it is sent only the columns that it touches.
+    per_column_in_slot: float = 0.0  # If the driver holds the columns, and each slot is sent them all.
+    per_resident_row: float = 0.0  # What is worked out again in each pass if the store is streamed.
     per_observation: float = 0.0
 
 
@@ -32,7 +39,7 @@ class Footprint(NamedTuple):
 class Solver:
     """A solver's options, which never change. All that does is in its state, which `start` makes and `step` replaces.
 
-    A state is a NamedTuple. Any of its fields that has an entry for each row is a `Blocks`, and stays with the tasks.
+    A state is a NamedTuple. Whatever in it has a line for each row is a `Blocks`, and stays with the tasks.
     """
 
     name: ClassVar[str]
@@ -41,6 +48,7 @@ class Solver:
     prefers_levels: ClassVar[bool] = True  # Whether a few distinct numbers are taken for ordered levels by default.
     patience: ClassVar[int] = 10  # Iterations without a better validation loss before stopping.
     copies: ClassVar[int] = 1  # Of the observations, when they stay in memory.
+    reads_columns: ClassVar[bool] = False  # Whether it uses `Problem.by_column`.
 
     def max_iter(self, data: Observations) -> int:
         return 200
@@ -52,7 +60,11 @@ class Solver:
 
     def footprint(self, data: Observations, rank: int) -> Footprint:
         """By which a fit decides whether to stream. The default is four copies of the factors in float64."""
-        return Footprint(per_row=32 * padded(rank, float), per_column=32 * padded(rank, float))
+        return Footprint(per_row=32 * padded(rank, float), per_column_in_slot=32 * padded(rank, float))
+
+    def round_seconds(self, data: Observations, rank: int) -> float:
+        """Roughly, on one core. By this a fit judges whether a cluster that is merely active would pay."""
+        return 1e-9 * (data.n_observations + ROW_WORK * max(data.shape)) * padded(rank + 2, np.float32)
 
     def check(self, problem: Problem) -> None:
         """Refuse a problem that this solver cannot take, before any work is done."""
@@ -65,4 +77,5 @@ class Solver:
         raise NotImplementedError
 
     def factors(self, problem: Problem, state: Any) -> Factors:
+        """With its tall arrays in `Blocks`."""
         raise NotImplementedError

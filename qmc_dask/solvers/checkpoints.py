@@ -1,14 +1,15 @@
 """Checkpoints: a solver's state and the loop's own, in storage."""
 
 import dataclasses
-import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from qmc_dask.data.observations import Observations
 from qmc_dask.errors import StorageError
 from qmc_dask.factors import Factors
-from qmc_dask.store import groups, locations
+from qmc_dask.store import groups
 from qmc_dask.store.credentials import redact
+from qmc_dask.store.groups import Stored
 from qmc_dask.store.locations import Location
 
 from . import fields
@@ -58,41 +59,50 @@ class Checkpoint:
     every: float = 60.0
     final: bool = True
     source: Location | None = None
-    due: float = field(default=0.0, init=False)
 
-    def restore(self, solver: Solver, problem: Problem, settings: dict[str, Any]) -> tuple[Problem, Progress | None]:
-        """What was saved, on the split into tasks that it was saved with."""
-        self.due = time.monotonic() + self.every
-        url = locations.locate(self.source or self.path)
-        if not groups.is_published(url):
-            return problem, None
-        stored = groups.Stored.open(url, "checkpoint")
-        meta = stored.meta
-        if changed := _differences(meta["settings"], settings, solver):
+
+class Identity(NamedTuple):
+    """What a checkpoint must agree with."""
+
+    settings: dict[str, Any]
+    inputs: dict[str, Observations | None]
+
+    def as_saved(self) -> dict[str, Any]:
+        given = {name: data for name, data in self.inputs.items() if data is not None}
+        return {
+            "settings": self.settings | dict.fromkeys(self.inputs) | {name: x.fingerprint for name, x in given.items()},
+            "chunk_rows": {name: data.chunk_rows for name, data in given.items()},
+        }
+
+    def check(self, stored: Stored, solver: Solver) -> None:
+        """An option that the solver has gained since the checkpoint counts as its default."""
+        defaults = {option.name: option.default for option in dataclasses.fields(solver)}
+        saved, chunk_rows = stored.meta["settings"], stored.meta.get("chunk_rows", {})
+        saved = saved | {"options": defaults | saved["options"]}
+        wanted = self.settings | {
+            name: data and data.fingerprint_in(chunk_rows.get(name, data.chunk_rows))
+            for name, data in self.inputs.items()
+        }
+        if changed := [name for name, value in wanted.items() if saved.get(name) != value]:
             raise StorageError(
-                f"The checkpoint {redact(url)} belongs to a fit with different {' and '.join(changed)}. "
+                f"The checkpoint {redact(stored.url)} belongs to a fit with different {' and '.join(changed)}. "
                 "Remove it to start afresh, or choose another path."
             )
-        problem = replace(problem, bounds=meta["bounds"])
-        source = fields.source_of(stored, problem.spread)
-        state = solver.schema.restore(source, "state")
-        best = _BEST.restore(source, "best") if "best.loss" in meta["numbers"] else None
-        return problem, Progress(state, meta["history"], meta["converged"], best)
-
-    def save(self, solver: Solver, problem: Problem, progress: Progress, settings: dict[str, Any]) -> None:
-        started = time.monotonic()
-        with groups.Draft(self.path, "checkpoint", force=True) as draft:
-            numbers = fields.write(draft, solver.schema.flatten(progress.state, "state"))
-            if progress.best:
-                numbers |= fields.write(draft, _BEST.flatten(progress.best, "best"))
-            loop = {"history": progress.history, "converged": progress.converged}
-            draft.publish({"settings": settings, "bounds": problem.bounds, "numbers": numbers} | loop)
-        if self.every:  # However slow the storage, saving takes at most a fifth of the time.
-            self.due = time.monotonic() + max(self.every, 4 * (time.monotonic() - started))
 
 
-def _differences(saved: dict[str, Any], wanted: dict[str, Any], solver: Solver) -> list[str]:
-    """The settings that differ. An option that the solver has gained since the checkpoint counts as its default."""
-    defaults = {option.name: option.default for option in dataclasses.fields(solver)}
-    saved = saved | {"options": defaults | saved["options"]}
-    return [name for name, value in wanted.items() if saved.get(name) != value]
+def save(path: Location, solver: Solver, problem: Problem, progress: Progress, identity: Identity | None) -> Stored:
+    """Only one with an identity can be resumed by another call of `fit`."""
+    with groups.Draft(path, "checkpoint", force=True) as draft:
+        numbers = fields.write(draft, solver.schema.flatten(progress.state, "state"))
+        if progress.best:
+            numbers |= fields.write(draft, _BEST.flatten(progress.best, "best"))
+        meta = {"bounds": problem.plan.bounds, "history": progress.history, "converged": progress.converged}
+        return draft.publish(meta | {"numbers": numbers} | (identity.as_saved() if identity else {}))
+
+
+def restore(stored: Stored, solver: Solver, problem: Problem) -> Progress:
+    source, best = fields.Source.of(stored, problem=problem), None
+    if "best.loss" in source.values:
+        best = _BEST.restore(source.lazily, "best")
+        best = best._replace(factors=problem.spread_factors(best.factors))
+    return Progress(solver.schema.restore(source, "state"), stored.meta["history"], stored.meta["converged"], best)

@@ -5,23 +5,47 @@ or regrouped in memory, and stored models and checkpoints never notice. The name
 """
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from qmc_dask.kernels.vectors import Array
-from qmc_dask.parallel.records import join_rows
+from qmc_dask.parallel import storing
+from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.store.arrays import FEW_LINES, StoredArray
 from qmc_dask.store.groups import Draft, Stored
+from qmc_dask.store.lazy import LazyArray
 
 Named: TypeAlias = Iterator[tuple[str, Any]]
 _EMPTY = np.empty((0, 0), np.float32)
 
 
-class Source(NamedTuple):
-    get: Callable[[str], Any]  # An array or a number, by its stored name.
-    spread: Callable[[Any], Any] | None = None  # Cuts joined rows into `Blocks`.
+@dataclass(frozen=True)
+class Source:
+    """Where a record is restored from."""
+
+    values: Mapping[str, Any]  # Numbers and arrays by their stored names. An array may be a `StoredArray`.
+    most_lines: float = math.inf  # An array with more is left in storage.
+    problem: Any = None  # By which `InBlocks` cuts its arrays.
+
+    @classmethod
+    def of(cls, stored: Stored, most_lines: float = math.inf, problem: Any = None) -> "Source":
+        """The inverse of `write`, for a manifest that has its result as `numbers`."""
+        numbers = {name: json.loads(text) for name, text in stored.meta["numbers"].items()}
+        return cls(numbers | {name: stored.array(name) for name in stored.entries}, most_lines, problem)
+
+    @property
+    def lazily(self) -> "Source":
+        """For what tasks will read."""
+        return replace(self, most_lines=FEW_LINES)
+
+    def get(self, name: str) -> Any:
+        value = self.values[name]
+        is_read = isinstance(value, StoredArray) and (len(value) <= self.most_lines or not value.size)
+        return np.asarray(value) if is_read else value
 
 
 class Field:
@@ -112,45 +136,40 @@ class Maybe(Field):
         return self.inner.flatten(value, prefix)
 
     def restore(self, source: Source, prefix: str) -> Any:
-        value = self.inner.restore(source, prefix)
-        _, first = next(self.inner.flatten(value, prefix))
-        return value if len(first) else None
+        return self.inner.restore(source, prefix) if len(source.values[self.names(prefix)[0]]) else None
 
 
 @dataclass(frozen=True)
 class InBlocks(Field):
-    """`Blocks` of an array with a line for each row, or of a record of such. They are stored joined."""
+    """`Blocks` of a tall array, or of a record of such. Each array is stored as one."""
 
     inner: Field
+    side: str = "rows"  # Or "columns".
 
     def names(self, prefix: str) -> list[str]:
         return self.inner.names(prefix)
 
     def flatten(self, value: Any, prefix: str) -> Named:
-        pieces = [dict(self.inner.flatten(piece, prefix)) for piece in value.collect()]
-        for name in self.names(prefix):  # One at a time, so that no second copy of them all is held.
-            yield name, join_rows([piece[name] for piece in pieces])
+        if value.layout.height <= FEW_LINES:  # One round then serves them all.
+            return self.inner.flatten(value.joined(), prefix)
+        return ((name, value.view(_array_named, name, self.inner, prefix)) for name in self.names(prefix))
 
     def restore(self, source: Source, prefix: str) -> Any:
-        assert source.spread
-        return source.spread(self.inner.restore(source, prefix))
+        return source.problem.spread(getattr(source.problem, self.side), self.inner.restore(source.lazily, prefix))
+
+
+def _array_named(record: Any, name: str, schema: Field, prefix: str) -> Array:
+    return dict(schema.flatten(record, prefix))[name]
 
 
 def write(draft: Draft, named: Iterable[tuple[str, Any]]) -> dict[str, str]:
     """Write the arrays. The numbers are returned for the manifest, as text since some are infinite."""
     numbers = {}
     for name, value in named:
-        if isinstance(value, np.ndarray):
+        if isinstance(value, Blocks):
+            storing.write(draft, name, value)
+        elif isinstance(value, np.ndarray | LazyArray):
             draft.write(name, value)
         else:
             numbers[name] = json.dumps(value.item() if isinstance(value, np.generic) else value)
     return numbers
-
-
-def source_of(stored: Stored, spread: Callable[[Any], Any] | None = None) -> Source:
-    """The inverse of `write`, for a manifest that has its result as `numbers`."""
-
-    def get(name: str) -> Any:
-        return stored.read(name) if name in stored.entries else json.loads(stored.meta["numbers"][name])
-
-    return Source(get, spread)

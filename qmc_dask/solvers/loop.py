@@ -2,31 +2,35 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from qmc_dask.display import progress_bar, say
-from qmc_dask.errors import FitError, InputError
+from qmc_dask.errors import FitError, InputError, SchedulerLost
 from qmc_dask.factors import Factors
 from qmc_dask.parallel import memory
-from qmc_dask.parallel.blocks import Blocks
-from qmc_dask.store import groups
+from qmc_dask.parallel.patience import Setbacks
+from qmc_dask.store import manifests
 from qmc_dask.store.credentials import redact
 
+from . import checkpoints
+from .anchors import Anchors
 from .base import Solver
-from .checkpoints import Best, Checkpoint, Progress
+from .checkpoints import Best, Checkpoint, Identity, Progress
 from .interrupts import deferred_interrupts
-from .planning import task_count
+from .planning import Planner
 from .problem import Problem
 
-LINEAGE = 25  # Iterations after which state on a cluster is copied, so that a lost worker replays no more.
+R = TypeVar("R")
+POLL = 1.0  # Seconds between looks for workers that have come or gone.
 
 
 class Outcome(NamedTuple):
-    factors: Factors
+    factors: Factors  # In blocks.
     history: list[dict[str, Any]]
     converged: bool
     stop_reason: str
@@ -36,46 +40,63 @@ class Outcome(NamedTuple):
 class Loop:
     solver: Solver
     problem: Problem
+    planner: Planner
     max_iter: int
-    settings: Callable[[], dict[str, Any]]  # What a checkpoint must agree with.
-    validate: Callable[[Factors], dict[str, float]] | None = None
+    identity: Identity
+    validate: Callable[[Problem, Factors], dict[str, float]] | None = None
     checkpoint: Checkpoint | None = None
     callback: Callable[[dict[str, Any]], Any] | None = None
     show: bool | None = None
+    progress: Progress = field(init=False)
 
-    def run(self) -> Outcome:
+    def run(self, deliver: Callable[[Problem, Outcome], R]) -> R:
+        """Fit, and have the outcome taken from the tasks. After a setback, both go on from what was last saved."""
+        runner = self.problem.runner
+        self.anchors = Anchors(self.checkpoint, self.solver, self.identity, runner.is_cluster)
+        self.setbacks, self.stop_at = Setbacks(runner.on_trouble), math.inf
+        self.reported = self.anchors.iteration  # The iterations that the user has been told of.
         self.started = self.polled = time.monotonic()
-        self.roster = self.problem.runner.roster()
-        self.progress = self._begin()
-        history, stopped = self.progress.history, False
-        self.started -= history[-1]["seconds"] if history else 0
-        bar = progress_bar(self.solver.name, " iterations", self.show, initial=len(history))
-        with bar, self._saving_if_interrupted() as raise_any_interrupt:
-            while not (self.progress.converged or stopped) and len(self.progress.history) < self.max_iter:
-                self.progress = self._iterate()
-                record = self.progress.history[-1]
-                bar.set_postfix({name: value for name, value in record.items() if "loss" in name}, refresh=False)
-                bar.update()
-                if self.checkpoint and time.monotonic() >= self.checkpoint.due:
-                    self._save()
-                stopped = bool(self.callback and self.callback(dict(record)) is True)
-                raise_any_interrupt()
-                self._follow_workers()
-                if self.problem.streamed:  # Memory is short.
-                    memory.release()
-            if self.checkpoint and (stopped or self.checkpoint.final):
-                self._save()
-            return self._outcome(stopped)
+        if latest := self.anchors.latest:
+            if self.reported > self.max_iter:
+                raise InputError(f"The checkpoint is at iteration {self.reported}, past max_iter={self.max_iter}.")
+            say(f"Resuming after iteration {self.reported}.", self.show)
+            self.started -= latest.meta["history"][-1]["seconds"] if self.reported else 0
+        self.bar = progress_bar(self.solver.name, " iterations", self.show, initial=self.reported)
+        try:
+            with self.bar, closing(self.anchors):
+                return self.setbacks.outlast(lambda: self._attempt(deliver))
+        except SchedulerLost as error:
+            raise SchedulerLost(f"{error} {self._where_to_resume()}".strip()) from None
 
-    def _begin(self) -> Progress:
-        if self.checkpoint:
-            self.problem, saved = self.checkpoint.restore(self.solver, self.problem, self.settings())
-            if saved and len(saved.history) > self.max_iter:
-                raise InputError(f"The checkpoint is at iteration {len(saved.history)}, past max_iter={self.max_iter}.")
-            if saved:
-                say(f"Resuming after iteration {len(saved.history)}.", self.show)
-                return saved
-        return Progress(self.solver.start(self.problem), [])
+    def _attempt(self, deliver: Callable[[Problem, Outcome], R]) -> R:
+        self._begin()
+        with self._saving_if_interrupted() as raise_any_interrupt:
+            while not self.progress.converged and len(self.progress.history) < min(self.max_iter, self.stop_at):
+                self.progress = self._iterate()
+                self._anchor_if_due()
+                self._report()
+                raise_any_interrupt()
+                if self.problem.plan.streamed:  # Memory is short.
+                    memory.release()
+            if self.checkpoint and (self.checkpoint.final or self.stop_at < math.inf):
+                self._anchor()
+            return deliver(self.problem, self._outcome())
+
+    def _begin(self) -> None:
+        """On the workers that there are now, and with the slots of any checkpoint, which then gives the same bits."""
+        self.progress = Progress(None, [])  # The next state needs its room.
+        latest = self.anchors.latest
+        self._lay_out(latest.meta["bounds"] if latest else self.problem.plan.bounds)
+        if latest:
+            self.progress = checkpoints.restore(latest, self.solver, self.problem)
+        else:
+            self.progress = Progress(self.solver.start(self.problem), [])
+
+    def _lay_out(self, bounds: list[list[int]] | None) -> None:
+        runner, plan = self.problem.runner, self.problem.plan
+        if runner.is_cluster or bounds != plan.bounds:
+            plan = self.planner.plan(runner, bounds)
+        self.problem, self.slots = replace(self.problem, plan=plan), runner.slots()
 
     def _iterate(self) -> Progress:
         history, best = self.progress.history, self.progress.best
@@ -88,7 +109,7 @@ class Loop:
         record, converged = {"iteration": iteration} | report.record, report.converged
         if self.validate:
             factors = self.solver.factors(self.problem, state)
-            errors = self.validate(factors)
+            errors = self.validate(self.problem, factors)
             record |= {f"validation_{name}": errors[name] for name in ("rmse", "log_loss")}
             loss = errors[self.problem.likelihood.criterion]
             if best is None or loss < best.loss or not report.usable:
@@ -97,58 +118,87 @@ class Loop:
                 converged = "the validation loss stopped improving"
         return Progress(state, [*history, record | {"seconds": time.monotonic() - self.started}], converged, best)
 
-    def _follow_workers(self) -> None:
-        """On a cluster, cut the lineage now and then, and use workers that have joined."""
-        problem, state, moved = self.problem, self.progress.state, False
-        if self.roster and time.monotonic() > self.polled + 1:
-            roster, self.polled = problem.runner.roster(), time.monotonic()
-            moved, self.roster = not set(roster) <= set(self.roster), roster
-        if moved:
-            slots = task_count(problem.data, problem.runner)
-            problem = replace(
-                problem, bounds=problem.data.bounds(slots) if slots > len(problem.bounds) else problem.bounds
-            )
-        if moved or (self.roster and len(self.progress.history) % LINEAGE == 0):
-            fields = (problem.spread(x.joined()) if isinstance(x, Blocks) else x for x in state)
-            self.problem, self.progress = problem, self.progress._replace(state=type(state)(*fields))
+    def _report(self) -> None:
+        """An iteration that had to be done again is not reported again."""
+        record = self.progress.history[-1]
+        if record["iteration"] <= self.reported:
+            return
+        self.reported = record["iteration"]
+        self.setbacks.clear()
+        self.bar.set_postfix({name: value for name, value in record.items() if "loss" in name}, refresh=False)
+        self.bar.update()
+        if self.callback and self.callback(dict(record)) is True:
+            self.stop_at = self.reported
 
-    def _outcome(self, stopped: bool) -> Outcome:
+    def _anchor_if_due(self) -> None:
+        workers_changed = False
+        if time.monotonic() > self.polled + POLL:
+            workers_changed, self.polled = self.problem.runner.has_changed(), time.monotonic()
+        if self.anchors.is_due(len(self.progress.history), workers_changed):
+            self._anchor()
+
+    def _anchor(self) -> None:
+        runner = self.problem.runner
+        if not (self.anchors.save(self.problem, self.progress) and runner.is_cluster):
+            return
+        if runner.has_changed():
+            has_grown = runner.slots() > self.slots and self.planner.slots(runner) > len(self.problem.plan.bounds)
+            self._lay_out(None if has_grown else self.problem.plan.bounds)
+        assert self.anchors.latest
+        self.problem.forget()
+        self.progress = checkpoints.restore(self.anchors.latest, self.solver, self.problem)
+
+    def _outcome(self) -> Outcome:
         state, history, converged, best = self.progress
         self.problem.forget()  # The model needs the room.
         factors = best.factors if best else self.solver.factors(self.problem, state)
-        if not all(math.isfinite(side.means.sum(dtype=float)) for side in (factors.rows, factors.columns)):
+        if not all(math.isfinite(side.means.sum(_total)) for side in (factors.rows, factors.columns)):
             raise FitError("The fit broke down: its factors are not finite. Check any sigma or thresholds given.")
         if stored := self.problem.data.stored:
-            groups.require_current(stored.url, stored.generation)
-        reason = converged or ("stopped by the callback" if stopped else f"reached max_iter={self.max_iter}")
+            manifests.require_current(stored.url, stored.generation)
+        is_stopped = self.stop_at < math.inf
+        reason = converged or ("stopped by the callback" if is_stopped else f"reached max_iter={self.max_iter}")
         if best and best.iteration < len(history):
             reason += f"; iteration {best.iteration} of {len(history)} validated best"
             history = history[: best.iteration]
         return Outcome(factors, history, bool(converged), reason)
 
-    def _save(self) -> bool:
-        assert self.checkpoint
-        try:
-            self.checkpoint.save(self.solver, self.problem, self.progress, self.settings())
-        except OSError as error:  # A full disk is no reason to throw the fit away.
-            warnings.warn(f"The checkpoint could not be saved: {redact(str(error))}", stacklevel=1)
-            self.checkpoint.due = time.monotonic() + self.checkpoint.every
-            return False
-        return True
+    def _where_to_resume(self) -> str:
+        if not (self.checkpoint and self.anchors.latest):
+            return ""
+        return f"{redact(self.anchors.latest.url)} holds iteration {self.anchors.iteration}. Run again to resume."
 
     @contextmanager
     def _saving_if_interrupted(self) -> Iterator[Callable[[], None]]:
-        """Give a call that raises any interrupt so far. States are immutable, so the last whole one is intact."""
+        """Give a call that raises any interrupt so far. States are immutable, so the last whole one is intact.
+
+        If the cluster is held up, the interrupt is raised at once, and the last checkpoint has to do.
+        """
         if self.checkpoint is None:
             yield lambda: None
             return
+        runner, usual, troubled_at = self.problem.runner, self.problem.runner.on_trouble, -math.inf
+
+        def on_trouble(trouble: str) -> None:
+            nonlocal troubled_at
+            troubled_at = time.monotonic()
+            raise_any()
+            if usual:
+                usual(trouble)
+
         with deferred_interrupts() as raise_any:
+            runner.on_trouble = on_trouble
             try:
                 yield raise_any
             except (KeyboardInterrupt, SystemExit):
-                if self._save():
-                    say(
-                        f"Saved a checkpoint after iteration {len(self.progress.history)}. Run again to resume.",
-                        self.show,
-                    )
+                if time.monotonic() > troubled_at + POLL and self.anchors.save(self.problem, self.progress):
+                    say(f"Saved a checkpoint after iteration {self.anchors.iteration}. Run again to resume.", self.show)
+                elif where := self._where_to_resume():
+                    say(where, self.show)
                 raise
+            finally:
+                runner.on_trouble = usual
+
+
+def _total(factors: np.ndarray) -> float:
+    return float(factors.sum(dtype=float))

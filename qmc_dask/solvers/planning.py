@@ -1,49 +1,86 @@
-"""How a fit is split into tasks, and whether its observations stay in memory."""
+"""How a fit is shared among threads and workers, and whether its observations stay in memory."""
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
 
-from qmc_dask.data.observations import BLOCK_SIZE, Observations
+from qmc_dask.data.observations import BLOCK_SIZE, Observations, even_cuts
 from qmc_dask.errors import FitError
+from qmc_dask.parallel.layouts import Bounds
 from qmc_dask.parallel.runners import Runner
 
 from .base import Solver
+from .problem import Plan
 
-LEAST_TASK = 5_000  # Observations. With fewer, another task costs more than it saves.
-HEADROOM = 0.8  # The share of the memory allowed past which a store is streamed.
-BLOCKS_IN_FLIGHT = 3  # That a streaming task holds at once, as it unpacks and joins chunks.
-
-
-class Plan(NamedTuple):
-    bounds: list[list[int]]  # For each task, the rows at which its blocks begin and end.
-    streamed: bool  # Whether each pass reads the store again.
+LEAST_SLOT = 5_000  # Observations. With fewer, another thread costs more than it saves.
+HEADROOM = 0.8  # The share of a limit that is planned for. The rest is for the libraries and for passing arrays.
+BLOCKS_IN_FLIGHT = 3  # That a streaming thread holds at once, as it unpacks and joins chunks.
+DRIVER_BYTES = 24  # For each id: itself, its count, and the work of cutting blocks.
+AT_WORK = 0.3  # The share of the room that the slots at work may take, when the others are spilled to disk.
 
 
-def task_count(data: Observations, runner: Runner) -> int:
-    return max(1, min(runner.slots(), data.n_observations // LEAST_TASK))
+@dataclass(frozen=True)
+class Planner:
+    solver: Solver
+    data: Observations
+    rank: int
+    limit: int | None
 
+    def work(self) -> float:
+        """By which an active cluster is judged. It always pays if this machine lacks the memory."""
+        fits_here = self._state(Runner().slots()) + self._for_driver <= HEADROOM * Runner().room().free
+        return self.solver.round_seconds(self.data, self.rank) if fits_here else math.inf
 
-def plan(solver: Solver, data: Observations, rank: int, runner: Runner, limit: int | None) -> Plan:
-    """Refuses a fit for which there is not enough memory."""
-    tasks, footprint, allowed = task_count(data, runner), solver.footprint(data, rank), limit or runner.memory()
-    state = (
-        footprint.per_row * len(data.labels.long_ids)
-        + footprint.per_column * len(data.labels.short_ids) * (tasks + 1)
-        + footprint.per_observation * data.n_observations
-    )
-    observations = _entry_bytes(data) * data.n_observations * solver.copies
-    streamed = data.stored is not None and state + observations > HEADROOM * allowed
-    if streamed:
-        observations = min(observations, _entry_bytes(data) * BLOCKS_IN_FLIGHT * BLOCK_SIZE * tasks)
-    needed = state + observations
-    if needed > allowed and (needed > runner.memory() or state > allowed):
-        advice = "." if data.stored else ", or ingest into a store, which can be streamed."
-        raise FitError(
-            f"This fit needs about {needed / 1e6:,.0f} MB of memory, but {runner.describe_memory(limit)}. "
-            f"Lower the rank, or add memory{advice}"
+    def plan(self, runner: Runner, bounds: Bounds | None = None) -> Plan:
+        """With these bounds, if they will do. Refuses a fit for which there is not enough memory."""
+        data, slots = self.data, len(bounds) if bounds else self.slots(runner)
+        state, resident = self._state(slots), float(self._entry_bytes * data.n_observations * self.solver.copies)
+        in_flight = min(resident, self._entry_bytes * BLOCKS_IN_FLIGHT * BLOCK_SIZE * slots)
+        resident += self.solver.footprint(data, self.rank).per_resident_row * max(data.shape)
+        least = state + (in_flight if data.stored else resident)
+        room = runner.room(least, self._for_driver)
+        if self.limit and state > HEADROOM * self.limit:
+            raise self._refusal(least / HEADROOM, f"the limit is {self.limit / 1e6:,.0f} MB")
+        if least > max(room.free, room.with_spilling):
+            raise self._refusal(least, room.description)
+        if spills := least > room.free:
+            slots = max(slots, runner.slots() * math.ceil(state / (AT_WORK * room.free)))
+        streamed = data.stored is not None and state + resident > HEADROOM * min(self.limit or math.inf, room.free)
+        bounds = bounds if bounds and len(bounds) == slots else data.bounds(slots)
+        return Plan(bounds, self._column_bounds(slots, streamed), streamed, spills)
+
+    def slots(self, runner: Runner) -> int:
+        return max(1, min(runner.slots(), self.data.n_observations // LEAST_SLOT))
+
+    def _state(self, slots: int) -> float:
+        footprint, (width, height) = self.solver.footprint(self.data, self.rank), sorted(self.data.shape)
+        return (
+            footprint.per_row * height
+            + footprint.per_column * width
+            + footprint.per_column_in_slot * width * slots
+            + footprint.per_touched_column * min(width * slots, self.data.n_observations)
+            + footprint.per_observation * self.data.n_observations
         )
-    return Plan(data.bounds(tasks), streamed)
 
+    @property
+    def _for_driver(self) -> float:
+        footprint = self.solver.footprint(self.data, self.rank)
+        return DRIVER_BYTES * sum(self.data.shape) + footprint.per_column_in_slot * min(self.data.shape)
 
-def _entry_bytes(data: Observations) -> int:
-    """In a block: a column, a level or a value, and any weight."""
-    return 4 + (1 if data.labels.levels else 8) + (4 if data.tally.mean_weight else 0)
+    @property
+    def _entry_bytes(self) -> int:
+        """In a block: a column, a level or a value, and any weight."""
+        return 4 + (1 if self.data.labels.levels else 8) + (4 if self.data.tally.mean_weight else 0)
+
+    def _column_bounds(self, slots: int, streamed: bool) -> Bounds | None:
+        """A solver that reads the observations by column needs an even share of those in every slot."""
+        if not self.solver.reads_columns:
+            return None
+        each = -(-self.data.n_observations // (8 * BLOCK_SIZE * slots)) if streamed else 1
+        edges = even_cuts(self.data.tally.short_counts, slots * each)
+        return [edges[k * each : (k + 1) * each + 1] for k in range(slots)]
+
+    def _refusal(self, needed: float, but: str) -> FitError:
+        advice = "." if self.data.stored else ", or ingest into a store, which can be streamed."
+        return FitError(
+            f"This fit needs about {needed / 1e6:,.0f} MB of memory, but {but}. Lower the rank, or add memory{advice}"
+        )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.factors import Side
+from qmc_dask.factors import Side, SidePrior, counts_with_unknown
 from qmc_dask.kernels import links, products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link, ThresholdTerms
@@ -19,38 +19,58 @@ SLAB = 2048  # Lines of a tall matrix that stay in the cache.
 class Balanced(NamedTuple):
     """U S Vᵀ, as U √S, V √S and the diagonal of S."""
 
-    rows: Array
+    rows: Blocks[Array]
     columns: Array
     singular_values: Array
 
 
-def triangle(matrix: Array) -> Array:
-    """R of the QR decomposition, a slab at a time."""
-    slabs = [np.linalg.qr(matrix[k : k + SLAB], "r") for k in range(0, len(matrix), SLAB)]
-    return np.asarray(np.linalg.qr(np.vstack(slabs), "r"))
+def triangle(matrix: Blocks[Array]) -> Array:
+    """R of the QR decomposition."""
+    return matrix.sum(_triangle, combine=_triangle)
 
 
-def balanced(rows: Array, columns: Array, rank: int) -> Balanced:
+def _triangle(*matrices: Array) -> Array:
+    """Of these on top of each other, a slab at a time."""
+    slabs = [np.linalg.qr(x[k : k + SLAB], "r") for x in matrices for k in range(0, len(x), SLAB)]
+    return np.asarray(np.linalg.qr(np.vstack(slabs), "r")) if slabs else matrices[0]
+
+
+def balanced(rows: Blocks[Array], columns: Array, rank: int) -> Balanced:
     """The best approximation of rows @ columnsᵀ at this rank. Dimensions that it lacks are zero."""
     basis, upper = np.linalg.qr(columns)
-    rows = rows @ upper.T
+    rows = rows.view(np.matmul, upper.T)
     _, values, rotation = np.linalg.svd(triangle(rows))
     values = np.pad(values, (0, len(rotation) - len(values)))
     values = np.maximum(values, 1e-14 * values[0] + 1e-100)[:rank]  # They are divided by.
     rotation, lacking = rotation[:rank].T, (0, rank - len(values))
     return Balanced(
-        rows=np.pad(rows @ rotation / np.sqrt(values), ((0, 0), lacking)),
+        rows=rows.view(np.matmul, np.pad(rotation / np.sqrt(values), ((0, 0), lacking))),
         columns=np.pad(basis @ rotation * np.sqrt(values), ((0, 0), lacking)),
         singular_values=np.pad(values, lacking, mode="edge"),
     )
 
 
-def as_sides(problem: Problem, found: Balanced, penalty: float) -> tuple[Side, Side]:
-    """With the ridge that ½ penalty · ‖X‖² puts on a new row or column."""
-    precision = np.diag(penalty * found.singular_values)
-    rows = Side.point(found.rows, problem.row_counts, precision)
-    columns = Side.point(found.columns, problem.column_counts, precision)
-    return rows, columns
+def as_side(factors: Blocks[Array], counts: Blocks[Array], precision: Array) -> Side:
+    """An unknown id is the average one, and new rows are found by ridge regression with this precision."""
+    padded = factors.view(pad, np.float64)
+    total, number = padded.sum(_sum_of_observed, counts)
+    scales = counts.view(np.ones_like, np.float32)
+    return Side(
+        padded.appended(total / number), None, scales.appended(1), counts_with_unknown(counts), SidePrior(precision)
+    )
+
+
+def _sum_of_observed(factors: Array, counts: Array) -> tuple[Array, int]:
+    return factors[counts > 0].sum(axis=0), int(np.count_nonzero(counts))
+
+
+def as_sides(problem: Problem, found: Balanced, row_ridge: Array, column_ridge: Array) -> tuple[Side, Side]:
+    """With these diagonal precisions. Under the penalty ½ λ² ‖X‖², both are λ² times the singular values."""
+    columns = problem.spread(problem.columns, found.columns)
+    return (
+        as_side(found.rows, problem.counts_of_rows, np.diag(row_ridge)),
+        as_side(columns, problem.counts_of_columns, np.diag(column_ridge)),
+    )
 
 
 def warm_start(problem: Problem, link: Link, rank: int) -> tuple[Balanced, float, Link]:
@@ -58,9 +78,10 @@ def warm_start(problem: Problem, link: Link, rank: int) -> tuple[Balanced, float
     assert problem.init
     earlier = problem.init.factors
     link, scale, shift = problem.likelihood.start_from(earlier.link, link)
-    rows = earlier.rows.means[problem.init.rows, : earlier.lanes].astype(float)
+    in_use = scale * np.eye(earlier.rows.means.shape[1], earlier.lanes)
+    rows = problem.spread(problem.rows, earlier.rows.means, problem.init.rows).view(np.matmul, in_use)
     columns = earlier.columns.means[problem.init.columns, : earlier.lanes].astype(float)
-    return balanced(scale * rows, columns, rank), shift + scale * earlier.offset, link
+    return balanced(rows, columns, rank), shift + scale * earlier.offset, link
 
 
 def threshold_terms(

@@ -4,20 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from qmc_dask.data.observations import BLOCK_SIZE, Observations, even_cuts
+from qmc_dask.data.observations import Observations
 from qmc_dask.factors import Factors
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
+from qmc_dask.parallel import storing
 from qmc_dask.parallel.blocks import Blocks
-from qmc_dask.parallel.records import cut_rows
+from qmc_dask.parallel.exchange import Exchange
+from qmc_dask.parallel.layouts import Bounds, Home, Layout
 from qmc_dask.parallel.runners import Runner
 
 T = TypeVar("T")
+Reader = Callable[[int, int], Callable[[], Block]]
+MANY = 2**15  # Lines of a side past which a block gets only those that it touches. A slot updates about so many.
+COLUMN_BLOCK = 2**13  # Columns whose factors stay in the cache while they are updated.
 
 
 class WarmStart(NamedTuple):
@@ -26,6 +32,30 @@ class WarmStart(NamedTuple):
     factors: Factors
     rows: Array
     columns: Array
+
+
+class Plan(NamedTuple):
+    """How the work is shared out."""
+
+    bounds: Bounds  # Of the rows.
+    column_bounds: Bounds | None = None  # By default, columns are shared out only if they are many.
+    streamed: bool = False  # Whether each pass reads the store again.
+    spills: bool = False  # Whether the state exceeds the workers' memory, so that each slot must be a task.
+
+
+class Pass(NamedTuple):
+    """Blocks of observations, and their exchange with the other side. A block's columns are the lines that it pulls."""
+
+    blocks: Blocks[Block]
+    exchange: Exchange
+
+    @classmethod
+    def read(cls, runner: Runner, layout: Layout, other: Layout, reader: Reader, keep: bool) -> "Pass":
+        if other.height <= MANY:
+            blocks = Blocks.read(runner, layout, reader, keep)
+            return cls(blocks, Exchange.with_all(blocks, other))
+        pairs = Blocks.read(runner, layout, lambda *span: partial(_compacted, reader(*span), other.height), keep)
+        return cls(pairs.view(itemgetter(0)), Exchange(pairs.view(itemgetter(1)), other, touches_all=False))
 
 
 @dataclass
@@ -38,8 +68,7 @@ class Problem:
     seed: int
     tol: float
     runner: Runner
-    bounds: list[list[int]]  # For each task, the rows at which its blocks begin and end.
-    streamed: bool = False
+    plan: Plan
     init: WarmStart | None = None
     pulse: Callable[[str], None] = lambda activity: None  # Long preparations call it, and may be interrupted.
     _derived: dict[Any, Any] = field(default_factory=dict, init=False)
@@ -64,10 +93,6 @@ class Problem:
         return self.size / (self.height * self.width)
 
     @property
-    def row_counts(self) -> Array:
-        return self.data.tally.long_counts
-
-    @property
     def column_counts(self) -> Array:
         return self.data.tally.short_counts
 
@@ -78,20 +103,63 @@ class Problem:
         return self.blocks.sum(_column_weights, self.width) if weighted else self.column_counts.astype(float)
 
     @cached_property
-    def blocks(self) -> Blocks[Block]:
-        return self._load(self.data.reader, self.bounds)
+    def rows(self) -> Blocks[range]:
+        """The rows of each block."""
+        return Blocks.of_spans(self.runner, Layout.of(self.plan.bounds, self._homes, self.plan.spills))
 
     @cached_property
-    def column_blocks(self) -> Blocks[Block]:
-        """A second copy of the observations, in blocks of columns."""
-        tasks = len(self.bounds)
-        each = -(-self.size // (8 * BLOCK_SIZE * tasks)) if self.streamed else 1
-        edges = even_cuts(self.column_counts, tasks * each)
-        return self._load(self.data.column_reader, [edges[k * each : (k + 1) * each + 1] for k in range(tasks)])
+    def columns(self) -> Blocks[range]:
+        """The columns, in blocks of their own."""
+        bounds = self.plan.column_bounds or _column_bounds(self.width, len(self.plan.bounds))
+        return Blocks.of_spans(self.runner, Layout.of(bounds, self._homes, self.plan.spills))
 
-    def _load(self, reader: Callable[[int, int], Callable[[], Block]], bounds: list[list[int]]) -> Blocks[Block]:
-        weight, keep = self.data.tally.mean_weight, not self.streamed
-        return Blocks.read(self.runner, lambda *span: partial(_load, reader(*span), weight), bounds, keep)
+    @cached_property
+    def counts_of_rows(self) -> Blocks[Array]:
+        return self.spread(self.rows, self.data.counts_for_tasks[0])
+
+    @cached_property
+    def counts_of_columns(self) -> Blocks[Array]:
+        return self.spread(self.columns, self.data.counts_for_tasks[1])
+
+    @cached_property
+    def weights_of_columns(self) -> Blocks[Array]:
+        if not self.data.tally.mean_weight:
+            return self.counts_of_columns
+        blocks, exchange = self.by_row
+        return exchange.push(blocks.view(_touched_weights, exchange.touched))[1].kept()
+
+    @cached_property
+    def blocks(self) -> Blocks[Block]:
+        """The observations of each block of rows, for a solver that sends all the columns to all of them."""
+        return Blocks.read(self.runner, self.rows.layout, self._relative(self.data.reader), not self.plan.streamed)
+
+    @cached_property
+    def by_row(self) -> Pass:
+        """The same, for a solver that keeps the columns with the tasks too."""
+        reader = self._relative(self.data.reader)
+        return Pass.read(self.runner, self.rows.layout, self.columns.layout, reader, not self.plan.streamed)
+
+    @cached_property
+    def by_column(self) -> Pass:
+        """A second copy of the observations, in blocks of columns."""
+        reader = self._relative(self.data.column_reader)
+        return Pass.read(self.runner, self.columns.layout, self.rows.layout, reader, not self.plan.streamed)
+
+    def spread(self, side: Blocks[range], whole: T, places: Array | None = None) -> Blocks[T]:
+        """An array with a line for each of `rows` or of `columns`, or a record of such, cut into their blocks."""
+        return storing.spread(self.runner, side.layout, whole, places)
+
+    def spread_factors(self, factors: Factors) -> Factors:
+        """From whole arrays to blocks, as a solver gives them."""
+
+        def in_layout(layout: Layout) -> Callable[[Any], Blocks[Any]]:
+            return partial(storing.spread, self.runner, layout)
+
+        rows, columns = self.rows.layout, self.columns.layout
+        return factors._replace(
+            rows=factors.rows.converted(in_layout(rows.with_one_more_line()), in_layout(columns)),
+            columns=factors.columns.converted(in_layout(columns.with_one_more_line()), in_layout(rows)),
+        )
 
     def derived(self, make: Callable[..., T], *arguments: Any) -> T:
         """``make(self, *arguments)``, computed once. For what follows from the data and need not be saved."""
@@ -103,9 +171,20 @@ class Problem:
         """Let go of what was derived."""
         self._derived.clear()
 
-    def spread(self, rows: T) -> Blocks[T]:
-        """An array with one entry per row, or a record of such, cut into the blocks."""
-        return self.blocks.like([cut_rows(rows, start, stop) for part in self.bounds for start, stop in pairwise(part)])
+    @cached_property
+    def _homes(self) -> list[Home]:
+        return self.runner.homes()
+
+    def _relative(self, reader: Reader) -> Reader:
+        mean_weight = self.data.tally.mean_weight
+        return lambda start, stop: partial(_load, reader(start, stop), mean_weight)
+
+
+def _column_bounds(width: int, slots: int) -> Bounds:
+    if width <= MANY:
+        return [[0, width]]
+    edges = np.linspace(0, width, min(slots, -(-width // MANY)) + 1).astype(int).tolist()
+    return [[*range(start, stop, COLUMN_BLOCK), stop] for start, stop in pairwise(edges)]
 
 
 def _load(read: Callable[[], Block], mean_weight: float) -> Block:
@@ -114,5 +193,13 @@ def _load(read: Callable[[], Block], mean_weight: float) -> Block:
     return block._replace(weights=block.weights / np.float32(mean_weight)) if mean_weight else block
 
 
+def _compacted(read: Callable[[], Block], width: int) -> tuple[Block, Array]:
+    return read().compacted(width)
+
+
 def _column_weights(block: Block, width: int) -> Array:
     return np.bincount(block.columns, block.given_weights, width)
+
+
+def _touched_weights(block: Block, touched: Array) -> tuple[None, Array, None]:
+    return None, _column_weights(block, len(touched)).astype(float), None

@@ -5,7 +5,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from qmc_dask.factors import Tall
 from qmc_dask.kernels.vectors import Array
+from qmc_dask.parallel.blocks import Blocks
 
 T = TypeVar("T")
 
@@ -17,18 +19,24 @@ def orthonormaliser(gram: Array, dtype: Any = np.float32) -> Array:
     return (vectors * kept / np.sqrt(np.where(kept, values, 1)))[:, ::-1]
 
 
-def orthonormal(matrix: Array) -> Array:
+def orthonormal(matrix: Tall) -> Tall:
     """A basis of its columns, from their Gram matrix. On a tall matrix that is several times faster than QR."""
-    return matrix @ orthonormaliser(matrix.T @ matrix, matrix.dtype).astype(matrix.dtype)
+    gram = matrix.sum(_gram) if isinstance(matrix, Blocks) else _gram(matrix)
+    change = orthonormaliser(gram, gram.dtype).astype(gram.dtype)
+    return matrix.map(np.matmul, change) if isinstance(matrix, Blocks) else matrix @ change
+
+
+def _gram(matrix: Array) -> Array:
+    return matrix.T @ matrix
 
 
 class LastPass(NamedTuple, Generic[T]):
-    basis: Array
-    image: Array
+    basis: Tall
+    image: Tall
     by_product: T
 
 
-def subspace_iteration(multiply: Callable[[Array], tuple[Array, T]], start: Array, passes: int) -> LastPass[T]:
+def subspace_iteration(multiply: Callable[[Tall], tuple[Tall, T]], start: Tall, passes: int) -> LastPass[T]:
     """Turn `start` towards the leading eigenvectors of a symmetric matrix.
 
     `multiply` gives that matrix times a basis, and anything else that the same pass over the data can find.

@@ -1,26 +1,32 @@
 """Paths and URLs, and small files at them, on any file system that fsspec serves."""
 
+import errno
 import io
 import json
 import os
 import posixpath
 import re
+import socket
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import fsspec
 
-from qmc_dask.errors import QMCError, StorageError
+from qmc_dask.errors import QMCError, StorageError, StorageOutage
 
 from .credentials import has_credentials, redact
 
 Location: TypeAlias = str | os.PathLike[str]
 
 _BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError, ArithmeticError, Warning)
+_NO_ANSWER = (ConnectionError, TimeoutError, socket.gaierror)
+# What network file systems give. s3fs uses the first three for a server that is overloaded or at fault.
+_PASSING = ("EBUSY", "EIO", "EREMOTEIO", "ESTALE", "EHOSTUNREACH", "ENETUNREACH")
 _CHAIN = re.compile(r"((zip|tar)://.*|\w*cache)::")  # As in zip://member.csv::archive.zip.
 
 
@@ -51,7 +57,19 @@ def accessing(url: str, how: str = "read", failure: type[QMCError] = StorageErro
         if isinstance(error, _BUGS) and not has_credentials(url):
             raise
         message = f"{redact(url)} cannot be {how}: {reason(error, url)}"
-        raise failure(message) from (None if has_credentials(url) else error)
+        kind = StorageOutage if failure is StorageError and is_outage(error) else failure
+        raise kind(message) from (None if has_credentials(url) else error)
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether a network or a server is at the root of an error, however many libraries have wrapped it."""
+    while error is not None:
+        if isinstance(error, FileNotFoundError | FileExistsError | PermissionError):
+            return False
+        if isinstance(error, _NO_ANSWER) or errno.errorcode.get(getattr(error, "errno", 0)) in _PASSING:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def reason(error: Exception, url: str) -> str:
@@ -90,8 +108,8 @@ def is_pipe(location: Location) -> bool:
 
 def names_in(url: str) -> list[str]:
     system, path = filesystem(url)
-    with accessing(url):
-        inside = system.ls(path, detail=False) if system.isdir(path) else []
+    with accessing(url):  # `isdir` alone would take an outage for an absence.
+        inside = system.ls(path, detail=False) if system.isdir(path) or kind_of(url) == "directory" else []
     return [name.rstrip("/").rpartition("/")[2] for name in inside]
 
 
@@ -133,6 +151,24 @@ def write_bytes(url: str, content: bytes | memoryview, *, durable: bool = False,
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with draft_of(path, durable=durable) as draft:
             Path(draft).write_bytes(content)
+
+
+def create(url: str, content: bytes) -> bool:
+    """Write a file unless it exists, and tell whether we were first."""
+    system, path = filesystem(url)
+    with accessing(url, "written"):
+        if not is_url(url):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        try:
+            with system.open(path, "xb") as file:
+                file.write(content)
+        except OSError as error:
+            status = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
+            if isinstance(error, FileExistsError) or status in (HTTPStatus.CONFLICT, HTTPStatus.PRECONDITION_FAILED):
+                return False
+            raise
+        flush_tree(posixpath.dirname(url))
+    return True
 
 
 def read_json(url: str) -> Any:

@@ -26,7 +26,7 @@ def check_file(path: Location | None, force: bool, inputs: Iterable[Location] = 
     locations.check_apart([path], inputs)
     url = locations.locate(path)
     kind, shown = locations.kind_of(url), redact(url)
-    if _is_stream(url):
+    if is_stream(url):
         return
     if kind == "directory" or os.fspath(path).endswith("/"):
         raise StorageError(f"{shown} is a folder, so it will not be replaced.")
@@ -36,7 +36,7 @@ def check_file(path: Location | None, force: bool, inputs: Iterable[Location] = 
         raise _Rehearsal
 
 
-def _is_stream(url: str) -> bool:
+def is_stream(url: str) -> bool:
     """Whether it is a pipe, a device, or a descriptor that the shell has opened. Writing to it replaces nothing."""
     return is_pipe(url) or url.startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/"))
 
@@ -80,7 +80,7 @@ def _upload(url: str) -> Iterator[Any]:
 @contextmanager
 def _write_through(path: str) -> Iterator[Any]:
     """Write where a link leads or into a pipe, and keep the mode and the owner of an earlier file."""
-    if _is_stream(path):
+    if is_stream(path):
         with open(path, "ab") as pipe:
             yield pipe
         return
@@ -100,4 +100,4 @@ def _write_through(path: str) -> Iterator[Any]:
 def local_folder(path: Any) -> str | None:
     """Where an output lies, if it is a local file. There is likely more room there than in the temporary folder."""
     url = locations.locate(path)
-    return None if locations.is_url(url) or _is_stream(url) else os.path.dirname(os.path.realpath(url))
+    return None if locations.is_url(url) or is_stream(url) else os.path.dirname(os.path.realpath(url))

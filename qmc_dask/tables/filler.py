@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from qmc_dask.ingestion import pipeline
 from qmc_dask.ingestion.layout.table import Layout
 from qmc_dask.ingestion.options import Options
 from qmc_dask.kernels.vectors import Array
+from qmc_dask.model.matrix import Entries
 from qmc_dask.parallel.runners import Runner
 
 
@@ -46,7 +48,13 @@ class Filler:
         rows, observed = matrix.rows.find(lines), self._observed()
         for column, item in zip(layout.items, matrix.columns.find(layout.item_ids), strict=True):
             if len(blank := np.flatnonzero(~observed[item, rows])):
-                yield Fills(column, blank, matrix.entries(rows[blank], np.full(len(blank), item)).fills(self.expected))
+                yield Fills(
+                    column,
+                    blank,
+                    matrix.entries(rows[blank], np.full(len(blank), item)).compute(
+                        partial(Entries.fills, expected=self.expected)
+                    ),
+                )
 
     def _observed(self) -> Array:
         """(columns, rows + 1). The last row stands for a line with no answers, which may have no id in the data."""

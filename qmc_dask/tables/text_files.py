@@ -14,10 +14,10 @@ from qmc_dask.ingestion.candidates import Candidate
 from qmc_dask.ingestion.formats import workbooks
 from qmc_dask.ingestion.formats.delimited import Table
 from qmc_dask.ingestion.layout.comments import without_comments
+from qmc_dask.model.results import guarded
 from qmc_dask.store.suffixes import WORKBOOKS
 
 from .filler import Fills
-from .results import guarded
 
 
 class Original:

@@ -12,7 +12,7 @@ from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import COLUMN_BIAS, PINNED_IN_COLUMNS, Posterior
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
-from qmc_dask.solvers.problem import Problem
+from qmc_dask.parallel.blocks import Blocks
 
 from .basis import ChangeOfBasis, canonical, padded_product
 from .priors import Prior
@@ -21,19 +21,14 @@ from .priors import Prior
 class Chain(NamedTuple):
     """One side: its current draw and prior, and their averages in the common basis."""
 
-    draw: Draw
+    draw: Blocks[Draw]
     prior: Prior
-    average: Posterior
+    average: Blocks[Posterior]
     average_prior: Prior
 
     def including_draw(self, change: Array, share: float) -> "Chain":
         """With the current draw, after this change of basis, given `share` of the averages."""
-        deviation = padded_product(self.draw.factors, change) - self.average.means
-        average = Posterior(
-            means=self.average.means + share * deviation,
-            variances=(1 - share) * (self.average.variances + share * deviation**2),
-            scales=_blend(self.average.scales, self.draw.scales, share),
-        )
+        average = self.average.map(_including, self.draw, change, share)
         old, new = self.average_prior, self.prior.in_basis(change)
         prior = new._replace(
             coefficients=_blend(old.coefficients, new.coefficients, share),
@@ -44,12 +39,15 @@ class Chain(NamedTuple):
         return self._replace(average=average, average_prior=prior)
 
 
-def common_basis(
-    problem: Problem, rows: Chain, columns: Chain, row_moments: Array, column_moments: Array
-) -> ChangeOfBasis:
+def cross_moment(draw: Draw, average: Posterior, counts: Array) -> Array:
+    """Σ count · draw ⊗ average."""
+    return (draw.factors * counts.astype(np.float32)[:, None]).T @ average.means
+
+
+def common_basis(row_moments: Array, column_moments: Array, crosses: tuple[Array, Array]) -> ChangeOfBasis:
     """The canonical basis of the current draw, rotated onto the running mean as in Procrustes' problem."""
-    rank, change = problem.rank, canonical(row_moments, column_moments)
-    overlap = _overlap(rows, change.rows, problem.row_counts) + _overlap(columns, change.columns, problem.column_counts)
+    lanes, rank, change = len(row_moments), len(row_moments) - 2, canonical(row_moments, column_moments)
+    overlap = sum(matrix[:, :rank].T @ cross[:lanes, :rank] for matrix, cross in zip(change, crosses, strict=True))
     left, _, right = np.linalg.svd(overlap)
     for matrix in change:
         matrix[:, :rank] = matrix[:, :rank] @ left @ right
@@ -81,11 +79,13 @@ def blended_link(average: Link, drawn: Link, share: float) -> Link:
     )
 
 
-def _overlap(chain: Chain, change: Array, counts: Array) -> Array:
-    """Σ count · draw ⊗ average, without the biases."""
-    lanes, rank = len(change), len(change) - 2
-    cross = (chain.draw.factors * counts.astype(np.float32)[:, None]).T @ chain.average.means
-    return change[:, :rank].T @ cross[:lanes, :rank]
+def _including(average: Posterior, draw: Draw, change: Array, share: float) -> Posterior:
+    deviation = padded_product(draw.factors, change) - average.means
+    return Posterior(
+        means=average.means + share * deviation,
+        variances=(1 - share) * (average.variances + share * deviation**2),
+        scales=_blend(average.scales, draw.scales, share),
+    )
 
 
 def _blend(old: Any, new: Any, share: float) -> Any:

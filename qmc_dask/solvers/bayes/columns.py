@@ -1,6 +1,6 @@
-"""The columns' half of a variational iteration, on the driver: one preconditioned step for each.
+"""The columns' half of a variational iteration: one preconditioned step for each.
 
-A column has the mean v and the prior N(μ, P⁻¹). Its gradient is b = what the tasks summed + P (μ − v). Its Hessian,
+A column has the mean v and the prior N(μ, P⁻¹). Its gradient is b = what its rows summed + P (μ − v). Its Hessian,
 P + Σ w E[u uᵀ] over its rows, is never formed. It is taken to be
 
     H = P + c M,    with c = Σ w, and M the mean of E[u uᵀ] over all observations.
@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.variational import PINNED_IN_ROWS, Posterior
+from qmc_dask.kernels.variational import PINNED_IN_ROWS, ColumnTerms, Posterior
 from qmc_dask.kernels.vectors import Array, blank, pad
 
 from .basis import padded_product
-from .priors import AppliedPrior, Prior
-from .rows import RowSums
+from .priors import AppliedPrior, Moments, Prior
+from .rows import FromRows
 from .schedule import Phase
 
 RECOVERY = 0.7  # The factor on a column's damping after a step that ended just where the slope vanishes.
@@ -65,11 +65,33 @@ class Preconditioner(NamedTuple):
         return padded_product(in_basis, self.basis.T)
 
 
+class ColumnSums(NamedTuple):
+    """What the driver gets."""
+
+    moments: Moments
+    squared_residuals: float | None  # In units of the noise, if the rows gave noise slopes.
+
+
 def improve_columns(
-    columns: Posterior, priors: AppliedPrior, sums: RowSums, last: Steps, link: Link, phase: Phase
+    columns: Posterior, last: Steps, sums: FromRows, features: Array, counts: Array, weights: Array,
+    prior: Prior, row_moments: Array, link: Link, phase: Phase,
+) -> tuple[tuple[Posterior, Steps], ColumnSums]:  # fmt: skip
+    """A task's work on one block of columns: their step, and then their scales."""
+    priors = prior.at(features, counts)
+    moment = row_moments / row_moments[PINNED_IN_ROWS, PINNED_IN_ROWS]  # M. That lane has counted the observations.
+    columns, steps = step(columns, priors, sums, moment, last, link, phase)
+    residuals = _squared_residuals(columns, weights, sums.terms, moment)
+    if phase.learns_scales and residuals is not None:
+        columns = columns._replace(scales=_next_scales(columns.scales, prior.scale_shape, weights, residuals))
+    moments = priors.moments(columns.means, columns.scales, columns.variances)
+    return (columns, steps), ColumnSums(moments, None if residuals is None else float(residuals.sum()))
+
+
+def step(
+    columns: Posterior, priors: AppliedPrior, sums: FromRows, moment: Array, last: Steps, link: Link, phase: Phase
 ) -> tuple[Posterior, Steps]:
-    prior, curvatures, moment = priors.prior, sums.columns.curvatures, _mean_moment(sums)
-    gradients = sums.columns.gradients + padded_product(priors.means - columns.means, prior.precision)
+    prior, curvatures = priors.prior, sums.terms.curvatures
+    gradients = sums.terms.gradients + padded_product(priors.means - columns.means, prior.precision)
     preconditioner = Preconditioner.of(prior, moment, curvatures)
     damping = _damping(last, gradients)
     lengths = phase.over_relaxation / damping
@@ -89,26 +111,21 @@ def improve_columns(
     return Posterior(columns.means + steps, variances, columns.scales), Steps(steps, _dots(gradients, steps), damping)
 
 
-def squared_residuals(columns: Posterior, weights: Array, sums: RowSums) -> Array | None:
-    """Each column's expected sum of squared residuals in units of the noise, if the tasks gave noise slopes.
+def _squared_residuals(columns: Posterior, weights: Array, terms: ColumnTerms, moment: Array) -> Array | None:
+    """Each column's expected sum of squared residuals in units of the noise, if the rows gave noise slopes.
 
-    An entry's is 1 + its noise slope. The tasks have allowed for the rows' variances, and this adds the columns'.
+    An entry's is 1 + its noise slope. The rows have allowed for their own variances, and this adds the columns'.
     """
-    if sums.columns.noise_slopes is None:
+    if terms.noise_slopes is None:
         return None
-    squares = _mean_moment(sums).diagonal().astype(np.float32)
-    from_variances = sums.columns.curvatures * (columns.variances[:, : len(squares)] @ squares)
-    return np.maximum(weights + sums.columns.noise_slopes + from_variances, 0)
+    squares = moment.diagonal().astype(np.float32)
+    from_variances = terms.curvatures * (columns.variances[:, : len(squares)] @ squares)
+    return np.maximum(weights + terms.noise_slopes + from_variances, 0)
 
 
-def next_scales(scales: Array, shape: float, weights: Array, squared_residuals: Array) -> Array:
+def _next_scales(scales: Array, shape: float, weights: Array, squared_residuals: Array) -> Array:
     """The root of each Gamma posterior's mean, as the kernel finds it for the rows."""
     return np.sqrt((2 * shape + weights) / (2 * shape + squared_residuals / scales**2)).astype(np.float32)
-
-
-def _mean_moment(sums: RowSums) -> Array:
-    """M. The rows' pinned lane has counted the observations."""
-    return sums.moments.by_count / sums.moments.by_count[PINNED_IN_ROWS, PINNED_IN_ROWS]
 
 
 def _inverse_diagonal(prior: Prior, from_data: Array) -> Array:

@@ -26,11 +26,11 @@ COUNT_FEATURES = 2  # The constant and the log of the count, which come first.
 
 
 class Features(NamedTuple):
-    """The small part of the features, from which tasks rebuild their rows' own."""
+    """What tasks rebuild their rows' features from, and the columns' own."""
 
-    basis: Array  # (columns, k): a row's raw features are the sum over its columns, divided by √n. k may be 0.
+    basis: Blocks[Array]  # (columns, k): a row's raw features are the sum over its columns, divided by √n. k may be 0.
     row_map: Array  # From 1, log n and the raw features to the final ones.
-    column_features: Array
+    column_features: Blocks[Array]
     column_map: Array
 
     @property
@@ -39,36 +39,38 @@ class Features(NamedTuple):
 
 
 def find(problem: Problem) -> Features:
-    """Takes `PASSES` rounds."""
-    counts = problem.column_counts
-    root_counts = np.sqrt(np.maximum(counts, 1), dtype=np.float32)[:, None]
-    first_vector = np.sqrt(counts / problem.size, dtype=np.float32)
+    """Takes `PASSES` passes over the observations."""
+    (blocks, exchange), counts = problem.by_row, problem.counts_of_columns
+    first_vector = counts.view(_first_vector, problem.size)
 
-    def deflated(vectors: Array) -> Array:
+    def deflated(vectors: Blocks[Array]) -> Blocks[Array]:
         """The first singular vector only restates the counts. Without it, features have mean zero."""
-        return vectors - np.outer(first_vector, first_vector @ vectors)
+        vectors, along = vectors.map_sum(_with_component, first_vector)
+        return vectors.view(_without_component, first_vector, along)
 
-    def multiply(basis: Array) -> tuple[Array, Array]:
-        image, row_gram = problem.blocks.sum(_multiply, basis / root_counts)
-        return deflated(image / root_counts), row_gram
+    def multiply(basis: Blocks[Array]) -> tuple[Blocks[Array], Array]:
+        _, image, row_gram = exchange.push(blocks.view(_multiply, exchange.pull(basis.view(_normalised, counts))))
+        return deflated(image.view(_normalised, counts)), row_gram
 
-    start = normals(derive(problem.seed, 1), 0, problem.width, _vector_count(problem))
-    start[counts == 0] = 0
+    start = problem.columns.view(_random_vectors, counts, derive(problem.seed, 1), _vector_count(problem))
     basis, image, row_gram = spectral.subspace_iteration(multiply, deflated(start), PASSES)
     if np.linalg.eigvalsh(row_gram[COUNT_FEATURES:, COUNT_FEATURES:])[-1] <= ABOVE_RANDOM * _random_edge(problem):
-        basis, image, row_gram = basis[:, :0], image[:, :0], row_gram[:COUNT_FEATURES, :COUNT_FEATURES]
-    raw = _raw(counts, image)
-    column_map = _orthogonalising_map((raw.T @ raw).astype(float))
-    return Features(basis / root_counts, _orthogonalising_map(row_gram), raw @ column_map, column_map)
+        basis = image = counts.view(_no_vectors)
+        row_gram = row_gram[:COUNT_FEATURES, :COUNT_FEATURES]
+    raw = counts.view(_raw, image)
+    column_map = _orthogonalising_map(raw.sum(_gram))
+    return Features(
+        basis.map(_normalised, counts), _orthogonalising_map(row_gram), raw.map(np.matmul, column_map), column_map
+    )
 
 
 def of_rows(problem: Problem, found: Features | None) -> Blocks[Array]:
     """Until they are found, the only feature is the constant."""
-    return problem.derived(_row_constants) if found is None else problem.derived(_row_features, found)
+    return problem.counts_of_rows.view(_constant) if found is None else problem.derived(_row_features, found)
 
 
-def of_columns(problem: Problem, found: Features | None) -> Array:
-    return _constant(problem.column_counts) if found is None else found.column_features
+def of_columns(problem: Problem, found: Features | None) -> Blocks[Array]:
+    return problem.counts_of_columns.view(_constant) if found is None else found.column_features
 
 
 def as_formulas(
@@ -83,11 +85,14 @@ def as_formulas(
     else:
         rows, columns = found.row_map @ row_coefficients, found.column_map @ column_coefficients
         if found.size > COUNT_FEATURES:
-            row_effects = found.basis @ rows[COUNT_FEATURES:]
-            column_effects = problem.blocks.map(_effects_on_columns, found.basis @ columns[COUNT_FEATURES:]).joined()
+            blocks, exchange = problem.by_row
+            row_effects = found.basis.view(np.matmul, rows[COUNT_FEATURES:])
+            pulled = exchange.pull(found.basis.view(np.matmul, columns[COUNT_FEATURES:]))
+            column_effects = blocks.view(_effects_on_columns, pulled)
+    row_range, column_range = problem.derived(_count_ranges)
     return (
-        MeanFormula(rows[:COUNT_FEATURES], row_effects, _count_range(problem.row_counts)),
-        MeanFormula(columns[:COUNT_FEATURES], column_effects, _count_range(problem.column_counts)),
+        MeanFormula(rows[:COUNT_FEATURES], row_effects, row_range),
+        MeanFormula(columns[:COUNT_FEATURES], column_effects, column_range),
     )
 
 
@@ -102,8 +107,36 @@ def _random_edge(problem: Problem) -> float:
     return (height**0.5 + width**0.5) ** 2 * (1 / problem.size - 1 / (height * width)) + 1e-6
 
 
-def _count_range(counts: Array) -> Array:
-    return np.array([counts[counts > 0].min(), counts.max()], float)
+def _count_ranges(problem: Problem) -> list[Array]:
+    return [np.array([counts[counts > 0].min(), counts.max()], float) for counts in problem.data.tally.counts]
+
+
+def _random_vectors(columns: range, counts: Array, seed: int, size: int) -> Array:
+    return normals(seed, columns.start, len(columns), size) * _constant(counts)
+
+
+def _no_vectors(counts: Array) -> Array:
+    return np.empty((len(counts), 0), np.float32)
+
+
+def _first_vector(counts: Array, total: int) -> Array:
+    return np.sqrt(counts / total, dtype=np.float32)
+
+
+def _with_component(vectors: Array, direction: Array) -> tuple[Array, Array]:
+    return vectors, direction @ vectors
+
+
+def _without_component(vectors: Array, direction: Array, along: Array) -> Array:
+    return vectors - np.outer(direction, along)
+
+
+def _normalised(vectors: Array, counts: Array) -> Array:
+    return vectors / np.sqrt(np.maximum(counts, 1), dtype=np.float32)[:, None]
+
+
+def _gram(features: Array) -> Array:
+    return (features.T @ features).astype(float)
 
 
 def _orthogonalising_map(gram: Array) -> Array:
@@ -130,20 +163,19 @@ def _mask_entries(block: Block) -> Array:
     return np.repeat(1 / np.sqrt(np.maximum(block.counts, 1), dtype=np.float32), block.counts)
 
 
-def _multiply(block: Block, basis: Array) -> tuple[Array, Array]:
+def _multiply(block: Block, basis: Array) -> tuple[None, Array, Array]:
     """Mᵀ M basis for the block's part M of the mask, and the Gram matrix of its rows' raw features."""
     entries, size = _mask_entries(block), basis.shape[1]
     sums = products.multiply(block, entries, pad(basis, np.float32))
-    raw = _raw(block.counts, sums[:, :size])
-    return products.multiply_transposed(block, entries, sums, len(basis))[:, :size], (raw.T @ raw).astype(float)
-
-
-def _row_constants(problem: Problem) -> Blocks[Array]:
-    return problem.spread(_constant(problem.row_counts))
+    image = products.multiply_transposed(block, entries, sums, len(basis))[:, :size]
+    return None, image, _gram(_raw(block.counts, sums[:, :size]))
 
 
 def _row_features(problem: Problem, found: Features) -> Blocks[Array]:
-    return problem.blocks.map(_features_of, found.basis, found.row_map)
+    """Where memory is so short that the store is streamed, each pass works them out again."""
+    blocks, exchange = problem.by_row
+    features = blocks.view(_features_of, exchange.pull(found.basis), found.row_map)
+    return features if problem.plan.streamed else features.kept()
 
 
 def _features_of(block: Block, basis: Array, row_map: Array) -> Array:
@@ -152,6 +184,5 @@ def _features_of(block: Block, basis: Array, row_map: Array) -> Array:
 
 
 def _effects_on_columns(block: Block, coefficients: Array) -> Array:
-    return products.multiply(block, _mask_entries(block) ** 2, pad(coefficients, np.float32))[
-        :, : coefficients.shape[1]
-    ]
+    effects = products.multiply(block, _mask_entries(block) ** 2, pad(coefficients, np.float32))
+    return np.ascontiguousarray(effects[:, : coefficients.shape[1]])

@@ -5,7 +5,6 @@ observations in column order. Factors travel, and Gram matrices never do. The mo
 every factor over the draws, like a variational one.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,20 +16,19 @@ from qmc_dask.factors import Factors
 from qmc_dask.kernels import links, products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.gibbs import Draw, draw
-from qmc_dask.kernels.links import Link, ThresholdTerms
+from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Posterior, RowPrior
 from qmc_dask.kernels.vectors import Array, pad
 from qmc_dask.parallel.blocks import Blocks
-from qmc_dask.parallel.records import join_rows
 from qmc_dask.solvers.base import Footprint, Report, Solver
-from qmc_dask.solvers.fields import Record, Under
-from qmc_dask.solvers.problem import Problem
+from qmc_dask.solvers.fields import InBlocks, Record, Under
+from qmc_dask.solvers.problem import Pass, Problem
 from qmc_dask.solvers.schema import LINK
 
 from . import averaging, features, schedule, sides
 from .averaging import Chain
 from .features import Features
-from .priors import AppliedPrior, Prior
+from .priors import Moments, Prior
 from .schema import FEATURES, POSTERIOR, PRIOR
 from .variational import Variational
 
@@ -49,17 +47,22 @@ class State(NamedTuple):
     features: Features | None
 
 
-_CHAIN = Record(
-    Chain,
-    draw=Under("draw", Record(Draw, factors="means", scales="scales", unused=["variances"])),
-    prior=Under("prior", PRIOR),
-    average=Under("average", POSTERIOR),
-    average_prior=Under("average_prior", PRIOR),
-)
+def _chain(side: str) -> Under:
+    chain = Record(
+        Chain,
+        draw=Under("draw", InBlocks(Record(Draw, factors="means", scales="scales"), side)),
+        prior=Under("prior", PRIOR),
+        average=Under("average", InBlocks(POSTERIOR, side)),
+        average_prior=Under("average_prior", PRIOR),
+        unused=["draw.variances"],
+    )
+    return Under(side, chain)
+
+
 SCHEMA = Record(
     State,
-    rows=Under("rows", _CHAIN),
-    columns=Under("columns", _CHAIN),
+    rows=_chain("rows"),
+    columns=_chain("columns"),
     link=Under("link", LINK),
     average_link=Under("average_link", LINK),
     features=Under("habits", FEATURES),
@@ -87,6 +90,7 @@ class Gibbs(Solver):
     tol = 0.0
     patience = 50
     copies = 2
+    reads_columns = True
 
     def __post_init__(self) -> None:
         if self.draws is not None and self.draws < 2:
@@ -105,6 +109,7 @@ class Gibbs(Solver):
 
     def footprint(self, data: Observations, rank: int) -> Footprint:
         footprint = self._variational.footprint(data, rank)
+        # Beside the averages there is the draw, and a copy of it with the columns that touch the row.
         return footprint._replace(per_row=2 * footprint.per_row)
 
     def check(self, problem: Problem) -> None:
@@ -116,7 +121,7 @@ class Gibbs(Solver):
             problem.pulse("warming up")
             iteration += 1
             warm, _ = self._variational.step(problem, warm, iteration)
-        rows = _first_chain(warm.rows.joined(), warm.row_prior, problem.height)
+        rows = _first_chain(warm.rows, warm.row_prior, problem.height)
         columns = _first_chain(warm.columns, warm.column_prior, problem.height)
         return State(rows, columns, warm.link, warm.link, warm.features)
 
@@ -124,24 +129,22 @@ class Gibbs(Solver):
         likelihood, link, rng = problem.likelihood, state.link, np.random.default_rng([problem.seed, iteration])
         largest_scale = (SPARSE if likelihood.fixes_noise else BROAD) / link.inverse_noise
 
-        priors = state.rows.prior.at(problem.derived(_joined_features, state.features), problem.row_counts)
-        drawn, _ = _draw_side(problem.blocks, link, state.rows.draw, priors, state.columns.draw, rng, measure=False)
-        row_moments = priors.moments(drawn.factors, drawn.scales)
-        rows = state.rows._replace(draw=drawn, prior=priors.prior.draw(row_moments, largest_scale, rng))
+        row_features = features.of_rows(problem, state.features)
+        column_features = features.of_columns(problem, state.features)
+        rows, of_rows = _drawn(problem.by_row, state.rows, row_features, state.columns, link, rng, measure=False)
+        rows = rows._replace(prior=rows.prior.draw(of_rows.moments, largest_scale, rng))
+        columns, of_columns = _drawn(problem.by_column, state.columns, column_features, rows, link, rng, measure=True)
+        columns = columns._replace(prior=columns.prior.draw(of_columns.moments, largest_scale, rng))
 
-        priors = state.columns.prior.at(features.of_columns(problem, state.features), problem.column_counts)
-        drawn, terms = _draw_side(problem.column_blocks, link, state.columns.draw, priors, rows.draw, rng, measure=True)
-        column_moments = priors.moments(drawn.factors, drawn.scales)
-        columns = state.columns._replace(draw=drawn, prior=priors.prior.draw(column_moments, largest_scale, rng))
-
+        terms, column_moments = of_columns.terms, of_columns.moments.by_count
         loss = terms.loss / problem.size + float(likelihood.log_normaliser(link.inverse_noise))
         link = likelihood.drawn(link, terms, problem.size, rng)
         link = link._replace(inverse_noise=min(link.inverse_noise, schedule.MOST_INVERSE_NOISE))
 
         burn_in, draws = self.sweeps(problem.data)
         share = 1 / (iteration - burn_in) if iteration > burn_in else BURN_IN_SHARE
-        change = averaging.common_basis(problem, rows, columns, row_moments.by_count, column_moments.by_count)
-        centred_link, change = averaging.centred(likelihood, link, change, column_moments.by_count)
+        change = averaging.common_basis(of_rows.moments.by_count, column_moments, (of_rows.cross, of_columns.cross))
+        centred_link, change = averaging.centred(likelihood, link, change, column_moments)
         state = state._replace(
             rows=rows.including_draw(change.rows, share),
             columns=columns.including_draw(change.columns, share),
@@ -156,8 +159,8 @@ class Gibbs(Solver):
         row_formula, column_formula = features.as_formulas(
             problem, state.features, row_prior.coefficients, column_prior.coefficients
         )
-        rows = sides.as_side([state.rows.average], problem.row_counts, row_prior, row_formula)
-        columns = sides.as_side([state.columns.average], problem.column_counts, column_prior, column_formula)
+        rows = sides.as_side(state.rows.average, problem.counts_of_rows, row_prior, row_formula)
+        columns = sides.as_side(state.columns.average, problem.counts_of_columns, column_prior, column_formula)
         return Factors(rows, columns, state.average_link)
 
     @property
@@ -165,7 +168,7 @@ class Gibbs(Solver):
         return Variational(self.scales, self.implicit)
 
 
-def _first_chain(posterior: Posterior, prior: Prior, height: int) -> Chain:
+def _first_chain(posterior: Blocks[Posterior], prior: Prior, height: int) -> Chain:
     """Variational Bayes switches weak dimensions off, and the sampler would be slow to revive them.
 
     The fewer the rows, the faster a variance that is too large is forgotten, so the larger it can start.
@@ -173,39 +176,45 @@ def _first_chain(posterior: Posterior, prior: Prior, height: int) -> Chain:
     shortfall = np.maximum(np.clip(100 / height, 0.03, 0.5) - prior.covariance.diagonal(), 0)
     shortfall[[ROW_BIAS, COLUMN_BIAS]] = 0
     revived = prior._replace(covariance=prior.covariance + np.diag(shortfall))
-    return Chain(Draw(posterior.means, posterior.scales), revived, posterior, prior)
+    return Chain(posterior.view(_at_the_mean), revived, posterior, prior)
 
 
-def _joined_features(problem: Problem, found: Features | None) -> Array:
-    return features.of_rows(problem, found).joined()
+def _at_the_mean(posterior: Posterior) -> Draw:
+    return Draw(posterior.means, posterior.scales)
 
 
-def _draw_side(
-    blocks: Blocks[Block],
-    link: Link,
-    own: Draw,
-    priors: AppliedPrior,
-    other: Draw,
-    rng: np.random.Generator,
-    measure: bool,
-) -> tuple[Draw, Any]:
-    """One round, over blocks whose rows are the `own` side. With `measure`, also the new draw's `ThresholdTerms`."""
-    prior = priors.prior
-    row_prior = RowPrior(priors.means, prior.precision, prior.scale_shape, floor=1 / prior.covariance.trace())
-    pieces, terms = blocks.sum(_draw_block, link, own, row_prior, other, int(rng.integers(2**62)), measure)
-    return join_rows(pieces), terms
+class _Sums(NamedTuple):
+    """Of a side's new draw."""
+
+    moments: Moments
+    cross: Array  # With its running mean.
+    terms: Any  # Its `ThresholdTerms`, if it was measured.
+
+
+def _drawn(
+    over: Pass, own: Chain, features: Blocks[Array], other: Chain, link: Link, rng: np.random.Generator, measure: bool
+) -> tuple[Chain, _Sums]:
+    """One round, over blocks whose rows are the `own` side."""
+    others, seed = over.exchange.pull(other.draw), int(rng.integers(2**62))
+    drawn, sums = over.blocks.map_sum(
+        _draw_block, own.draw, own.average, features, others, own.prior, link, seed, measure
+    )
+    return own._replace(draw=drawn), sums
 
 
 def _draw_block(
-    block: Block, link: Link, whole: Draw, prior: RowPrior, other: Draw, seed: int, measure: bool
-) -> tuple[list[Draw], ThresholdTerms | None]:
-    """The draw comes in a list, since adding lists joins them in order."""
-    rows, others = slice(block.first, block.first + block.height), pad(other.factors, np.float32)
-    own = Draw(pad(whole.factors[rows], np.float32), whole.scales[rows].copy())
-    prior = prior._replace(means=pad(prior.means[rows], np.float32), precision=pad(prior.precision, np.float32))
-    draw(block, link, own, prior, others, other.scales if prior.scale_shape < math.inf else None, seed)
-    if not measure:
-        return [own], None
-    scores = products.scores(own.factors, others, block.rows, block.columns)
-    row_inverse_noise = np.repeat(own.scales * np.float32(link.inverse_noise), block.counts)
-    return [own], links.threshold_terms(block, link, scores, row_inverse_noise * other.scales.take(block.columns))
+    block: Block, last: Draw, average: Posterior, features: Array, other: Draw,
+    prior: Prior, link: Link, seed: int, measure: bool,
+) -> tuple[Draw, _Sums]:  # fmt: skip
+    own, priors, terms = Draw(pad(last.factors, np.float32), last.scales.copy()), prior.at(features, block.counts), None
+    row_prior = RowPrior(
+        priors.means, pad(prior.precision, np.float32), prior.scale_shape, 1 / prior.covariance.trace()
+    )
+    draw(block, link, own, row_prior, other.factors, other.scales if prior.has_scales else None, seed)
+    if measure:
+        scores = products.scores(own.factors, other.factors, block.rows, block.columns)
+        row_inverse_noise = np.repeat(own.scales * np.float32(link.inverse_noise), block.counts)
+        terms = links.threshold_terms(block, link, scores, row_inverse_noise * other.scales.take(block.columns))
+    return own, _Sums(
+        priors.moments(own.factors, own.scales), averaging.cross_moment(own, average, priors.counts), terms
+    )

@@ -10,6 +10,7 @@ from qmc_dask.kernels.variational import Posterior
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.parallel.lines import Indices
 from qmc_dask.solvers.problem import Problem
 
 LEAST_SAMPLE = 12_000  # Observations, shared evenly among the levels.
@@ -22,7 +23,8 @@ def samples(problem: Problem) -> Blocks[Block]:
     counts = problem.data.tally.level_counts if problem.data.labels.levels else np.array([problem.size])
     quota = max(LEAST_SAMPLE, SAMPLE_SHARE * problem.size) / len(counts)
     rates = np.minimum(1, quota / np.maximum(counts, 1)).astype(np.float32)
-    return problem.blocks.map(_sample, derive(problem.seed, 2), rates)
+    blocks, exchange = problem.by_row
+    return blocks.map(_sample, exchange.touched, derive(problem.seed, 2), rates)
 
 
 def terms(sample: Block, likelihood: Likelihood, link: Link, rows: Posterior, columns: Posterior) -> ThresholdTerms:
@@ -37,7 +39,9 @@ def terms(sample: Block, likelihood: Likelihood, link: Link, rows: Posterior, co
     return found._replace(loss=found.loss + float(sample.weights @ likelihood.log_normaliser(inverse_noise)))
 
 
-def _sample(block: Block, seed: int, rates: Array) -> Block:
-    sample = block.take(block.sample(seed, rates))
+def _sample(block: Block, touched: Indices, seed: int, rates: Array) -> Block:
+    """Chances go by the matrix's own columns, so that they do not depend on the split into blocks."""
+    original = block if isinstance(touched, range) else block._replace(columns=touched[block.columns])
+    sample = block.take(original.sample(seed, rates))
     chances = rates[sample.levels] if len(rates) > 1 else np.full(sample.size, rates[0])
     return sample._replace(weights=(1 if sample.given_weights is None else sample.weights) / chances)

@@ -5,18 +5,21 @@ A factor is u ~ N(φ B, Σ), where φ holds the row's pattern features. The coef
 """
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS
 from qmc_dask.kernels.vectors import Array
+from qmc_dask.parallel.records import add, cut_rows
 
 from .basis import definite, padded_product
 
 OCTAVES = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128])  # Features from one of these to the next share a prior variance.
 SCALE_SHAPES = np.geomspace(8.0, 1e4, 600)  # Those allowed. Looser ones let the sampler devote a lane to one column.
 BIAS_HYPERPRIOR = 0.02  # The scale of the sampler's prior on the variance of the biases.
+SLAB = 4096  # Rows whose intermediate arrays stay in the cache.
 _GAMMA_CONSTANTS = np.array([shape * math.log(shape) - math.lgamma(shape) for shape in SCALE_SHAPES])
 
 
@@ -200,6 +203,16 @@ class AppliedPrior(NamedTuple):
 
     def moments(self, means: Array, scales: Array, variances: Array | None = None) -> Moments:
         """Of these rows' posteriors, or without variances of their draws."""
+
+        def of_slab(start: int) -> Moments:
+            own, given = cut_rows(
+                ((self.features, self.counts, self.means), (means, scales, variances)), start, start + SLAB
+            )
+            return AppliedPrior(self.prior, *own)._moments(*given)
+
+        return reduce(add, map(of_slab, range(0, max(len(means), 1), SLAB)))
+
+    def _moments(self, means: Array, scales: Array, variances: Array | None) -> Moments:
         lanes, counts = self.prior.lanes, self.counts.astype(np.float32)
         present = (self.counts > 0).astype(np.float32)
         residuals = means - self.means

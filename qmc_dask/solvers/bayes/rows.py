@@ -1,4 +1,4 @@
-"""A variational iteration's task: improve one block's rows, and sum what the driver needs.
+"""A variational iteration's task: improve one block's rows, and sum what the columns and the driver need.
 
 The equations are in `qmc_dask.kernels.variational`.
 """
@@ -26,30 +26,34 @@ HIGH_SIGNAL_STEPS = 5  # For each row. With one, rows of uneven size end with se
 class Broadcast(NamedTuple):
     """What every task is sent."""
 
-    change_of_basis: Array  # The driver has applied these two to all but the rows, which it does not hold.
+    change_of_basis: Array  # The rows still await these two.
     scale_divisor: float
     prior: Prior
-    columns: Packed
     likelihood: Likelihood
     link: Link
     phase: Phase
     is_high_signal: bool
 
 
-class RowSums(NamedTuple):
-    """What a task returns. They add up over blocks."""
+class FromRows(NamedTuple):
+    """What each column gets from its rows. It adds up over blocks."""
 
-    columns: ColumnTerms
-    row_squares: Array | None  # For each column, Σ E[u²] over its rows. Only where the signal is high.
+    terms: ColumnTerms
+    row_squares: Array | None  # Σ E[u²]. Only where the signal is high.
+
+
+class RowSums(NamedTuple):
+    """What the driver gets."""
+
     moments: Moments
     left_out: ThresholdTerms  # Of the leave-one-out sample.
     left_out_weight: float
 
 
 def improve_rows(
-    block: Block, rows: Posterior, features: Array, sample: Block, sent: Broadcast
-) -> tuple[Posterior, RowSums]:
-    phase, columns, priors = sent.phase, sent.columns.unpacked, sent.prior.at(features, block.counts)
+    block: Block, rows: Posterior, features: Array, sample: Block, packed: Packed, sent: Broadcast
+) -> tuple[Posterior, FromRows, RowSums]:
+    phase, columns, priors = sent.phase, packed.unpacked, sent.prior.at(features, block.counts)
     rows = Posterior(
         padded_product(rows.means, sent.change_of_basis), blank(rows.means), rows.scales / sent.scale_divisor
     )
@@ -59,19 +63,22 @@ def improve_rows(
         sent.link,
         rows,
         RowPrior(priors.means, pad(sent.prior.precision, np.float32), scale_shape),
-        sent.columns,
+        packed,
         steps=HIGH_SIGNAL_STEPS if sent.is_high_signal else 1,
         over_relaxation=phase.over_relaxation,
+        with_scales=phase.has_scales,
         with_noise_slopes=phase.learns_scales or sent.likelihood.learns_noise,
     )
     row_squares = None
     if sent.is_high_signal:
         ones = np.ones(block.size, np.float32)
         row_squares = products.multiply_transposed(block, ones, rows.means**2 + rows.variances, len(columns.means))
-    return rows, RowSums(
-        columns=terms,
-        row_squares=row_squares,
-        moments=priors.moments(rows.means, rows.scales, rows.variances),
-        left_out=leave_one_out.terms(sample, sent.likelihood, sent.link, rows, columns),
-        left_out_weight=float(sample.weights.sum()),
+    return (
+        rows,
+        FromRows(terms, row_squares),
+        RowSums(
+            moments=priors.moments(rows.means, rows.scales, rows.variances),
+            left_out=leave_one_out.terms(sample, sent.likelihood, sent.link, rows, columns),
+            left_out_weight=float(sample.weights.sum()),
+        ),
     )

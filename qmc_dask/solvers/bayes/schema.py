@@ -1,7 +1,7 @@
 """How checkpoints hold the records that both Bayesian solvers use. The quoted names never change."""
 
 from qmc_dask.kernels.variational import Posterior
-from qmc_dask.solvers.fields import Maybe, Record
+from qmc_dask.solvers.fields import InBlocks, Maybe, Record, Value
 
 from .features import Features
 from .priors import Prior
@@ -11,5 +11,11 @@ PRIOR = Record(
     Prior, coefficients="weights", coefficient_variances="strengths", covariance="covariance", scale_shape="shape"
 )
 FEATURES = Maybe(
-    Record(Features, basis="basis", row_map="row_map", column_features="column_features", column_map="column_map")
+    Record(
+        Features,
+        basis=InBlocks(Value("basis"), "columns"),
+        row_map="row_map",
+        column_features=InBlocks(Value("column_features"), "columns"),
+        column_map="column_map",
+    )
 )

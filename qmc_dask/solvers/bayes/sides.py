@@ -1,59 +1,91 @@
 """Between a Bayesian solver's posterior and a side of a model, in both directions."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from qmc_dask.factors import MeanFormula, Side, SidePrior, with_unknown
+from qmc_dask.factors import MeanFormula, Side, SidePrior, counts_with_unknown
 from qmc_dask.kernels.variational import Posterior
-from qmc_dask.kernels.vectors import Array, aligned, blank
-from qmc_dask.parallel.memory import make_room
+from qmc_dask.kernels.vectors import Array, aligned, blank, pad
+from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.solvers.problem import Problem
 
 from .priors import Prior
 
 LEAST_VARIANCE = 0.01  # Added to a warm start's prior, so that a lane which the earlier model left unused can grow.
 
 
-def as_side(pieces: list[Posterior], counts: Array, prior: Prior, formula: MeanFormula) -> Side:
+def as_side(posteriors: Blocks[Posterior], counts: Blocks[Array], prior: Prior, formula: MeanFormula) -> Side:
     """Unknown and empty rows are like the rarely seen ones, with the prior's variance."""
-    width, counts = pieces[0].means.shape[1], with_unknown(counts)
-    make_room(8 * width * len(counts))
-    means, variances = aligned(len(counts), width, np.float32), aligned(len(counts), width, np.float32)
-    np.concatenate([piece.means for piece in pieces], out=means[:-1])
-    np.concatenate([piece.variances for piece in pieces], out=variances[:-1])
-    scales = np.concatenate([*(piece.scales for piece in pieces), np.ones(1, np.float32)])
-
-    is_empty = counts == 0
-    rarity = np.where(is_empty, 0, 1 / np.maximum(counts, 1).astype(np.float32) ** 2)
-    typical = rarity @ means / rarity.sum()
+    weighted_sum, weight = posteriors.field("means").sum(_by_rarity, counts)
+    typical, variances = weighted_sum / weight, pad(prior.covariance.diagonal()[None], np.float32)[0]
     typical[: prior.lanes][prior.covariance.diagonal() == 0] = 1
-    means[is_empty], variances[is_empty, : prior.lanes], scales[is_empty] = typical, prior.covariance.diagonal(), 1
-    return Side(means, variances, scales, counts, SidePrior(prior.precision, prior.scale_shape, formula))
+
+    def with_stand_in(name: str, line: Any) -> Blocks[Array]:
+        return posteriors.field(name).view(_where_empty, counts, line).appended(line)
+
+    return Side(
+        means=with_stand_in("means", typical),
+        variances=with_stand_in("variances", variances),
+        scales=with_stand_in("scales", 1),
+        counts=counts_with_unknown(counts),
+        prior=SidePrior(prior.precision, prior.scale_shape, formula),
+    )
 
 
-def at_prior_mean(prior: Prior, size: int) -> Posterior:
-    means = aligned(size, prior.lanes, np.float32)
+def at_prior_mean(lines: range, prior: Prior) -> Posterior:
+    means = aligned(len(lines), prior.lanes, np.float32)
     means[:, : prior.lanes] = prior.coefficients[0]
-    return Posterior(means, blank(means), np.ones(size, np.float32))
+    return Posterior(means, blank(means), np.ones(len(lines), np.float32))
+
+
+def with_divided_scales(posterior: Posterior, divisor: float) -> Posterior:
+    return posterior._replace(scales=posterior.scales / divisor)
 
 
 def inherit(
-    prior: Prior, earlier: Side, rank: int, places: Array, scale: float, shift: float
-) -> tuple[Posterior, Prior]:
-    """The rows at `places` of an earlier side of this rank, for scores of scale · theirs + shift; and their prior."""
-    new, shared, bias = at_prior_mean(prior, len(places)), min(prior.lanes - 2, rank), prior.free[-1]
-    new.means[:, :shared] = earlier.means[places, :shared] * math.sqrt(scale)
-    new.means[:, bias] = shift
-    inherited = list(range(shared))
-    if earlier.variances is not None:  # Only a Bayesian model has variances and biases.
-        earlier_bias = np.flatnonzero(earlier.prior.precision.diagonal())[-1]
-        new.variances[:, :shared] = earlier.variances[places, :shared] * scale
-        new.means[:, bias] += earlier.means[places, earlier_bias] * scale
-        new.variances[:, bias] = earlier.variances[places, earlier_bias] * scale**2
-        inherited.append(bias)
+    problem: Problem, side: Blocks[range], prior: Prior, earlier: Side, places: Array, scale: float, shift: float
+) -> tuple[Blocks[Posterior], Prior]:
+    """The rows at `places` of an earlier side, for scores of scale · theirs + shift; and their prior."""
+    assert problem.init
+    shared = list(range(min(problem.rank, problem.init.factors.rank)))
+    # Only a Bayesian model has variances and biases.
+    earlier_bias = None if earlier.variances is None else np.flatnonzero(earlier.prior.precision.diagonal())[-1]
+    picked = problem.spread(side, (earlier.means, earlier.variances), places)
+    new, sums = picked.map_sum(_inherited, prior, len(shared), earlier_bias, scale, shift)
 
+    inherited = shared if earlier_bias is None else [*shared, prior.free[-1]]
+    means, squares = (total / len(places) for total in sums)
     coefficients, covariance = prior.coefficients.copy(), prior.covariance.copy()
-    coefficients[0, prior.free] = new.means[:, prior.free].mean(axis=0)
-    variances = new.means[:, inherited].var(axis=0) + new.variances[:, inherited].mean(axis=0)
-    covariance[inherited, inherited] = variances + LEAST_VARIANCE
+    coefficients[0, prior.free] = means[prior.free]
+    covariance[inherited, inherited] = (squares - means**2)[inherited] + LEAST_VARIANCE
     return new, prior._replace(coefficients=coefficients, covariance=covariance)
+
+
+def _inherited(
+    earlier: tuple[Array, Array], prior: Prior, shared: int, earlier_bias: int | None, scale: float, shift: float
+) -> tuple[Posterior, tuple[Array, Array]]:
+    """With Σ E[u] and Σ E[u²]."""
+    means, variances = earlier
+    new, bias = at_prior_mean(range(len(means)), prior), prior.free[-1]
+    new.means[:, :shared] = means[:, :shared] * math.sqrt(scale)
+    new.means[:, bias] = shift
+    if earlier_bias is not None:
+        new.variances[:, :shared] = variances[:, :shared] * scale
+        new.means[:, bias] += means[:, earlier_bias] * scale
+        new.variances[:, bias] = variances[:, earlier_bias] * scale**2
+    return new, (new.means.sum(axis=0, dtype=float), (new.means**2 + new.variances).sum(axis=0, dtype=float))
+
+
+def _by_rarity(means: Array, counts: Array) -> tuple[Array, float]:
+    rarity = np.where(counts == 0, 0, 1 / np.maximum(counts, 1).astype(np.float32) ** 2)
+    return rarity @ means, float(rarity.sum())
+
+
+def _where_empty(array: Array, counts: Array, line: Any) -> Array:
+    if counts.all():
+        return array
+    filled = array.copy()
+    filled[counts == 0] = line
+    return filled

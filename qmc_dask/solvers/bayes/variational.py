@@ -3,12 +3,13 @@
 Every factor has an independent Gaussian posterior with a diagonal variance. They are moved to raise the expected
 log-likelihood, taken to second order in each score, less their divergence from the priors. docs/model.md has the model.
 
-An iteration is one round, but for the one that finds the features, and `Variational.step` lists its parts.
-`schedule` says when each of them begins.
+An iteration is a round over the observations and one over the columns, but for the one that finds the features.
+`Variational.step` lists its parts, and `schedule` says when each of them begins.
 """
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from qmc_dask.factors import Factors
 from qmc_dask.kernels.links import Link, ThresholdTerms
 from qmc_dask.kernels.random import derive, normals
 from qmc_dask.kernels.variational import PINNED_IN_COLUMNS, PINNED_IN_ROWS, Packed, Posterior
-from qmc_dask.kernels.vectors import Array, padded
+from qmc_dask.kernels.vectors import Array, pad, padded
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers import settling
 from qmc_dask.solvers.base import Footprint, Report, Solver
@@ -29,7 +30,7 @@ from qmc_dask.solvers.schema import LINK
 
 from . import features, leave_one_out, schedule, sides
 from .basis import ChangeOfBasis, canonical, padded_product
-from .columns import Steps, improve_columns, next_scales, squared_residuals
+from .columns import Steps, improve_columns
 from .features import Features
 from .priors import Prior
 from .rows import Broadcast, improve_rows
@@ -46,13 +47,13 @@ SAMPLE_BYTES = 0.15  # For each observation: a bound on the leave-one-out sample
 
 class State(NamedTuple):
     rows: Blocks[Posterior]
-    columns: Posterior
+    columns: Blocks[Posterior]
     row_prior: Prior
     column_prior: Prior
     row_moments: Array  # As `Moments.by_count`.
     column_moments: Array
     link: Link
-    steps: Steps
+    steps: Blocks[Steps]
     age: int  # Iterations so far, counting those that a warm start is worth.
     target: float | None  # The inverse noise that a given sigma stands for, which is reached by degrees.
     features: Features | None = None
@@ -67,13 +68,13 @@ class State(NamedTuple):
 SCHEMA = Record(
     State,
     rows=Under("rows", InBlocks(POSTERIOR)),
-    columns=Under("columns", POSTERIOR),
+    columns=Under("columns", InBlocks(POSTERIOR, "columns")),
     row_prior=Under("row_prior", PRIOR),
     column_prior=Under("column_prior", PRIOR),
     row_moments="row_moments",
     column_moments="column_moments",
     link=Under("link", LINK),
-    steps=Under("steps", Record(Steps, vectors="vectors", slopes="gains", damping="damping")),
+    steps=Under("steps", InBlocks(Record(Steps, vectors="vectors", slopes="gains", damping="damping"), "columns")),
     age="age",
     target=Value("target", codes={None: 0.0}),
     features=Under("habits", FEATURES),
@@ -109,8 +110,10 @@ class Variational(Solver):
         """A row has a mean and a variance, both before and after an iteration."""
         vector = 4 * padded(rank + 2, np.float32)
         return Footprint(
-            per_row=4 * vector + (FEATURE_BYTES if self.implicit else 0),
-            per_column=5 * vector,
+            per_row=4 * vector,
+            per_column=8 * vector + (2 * FEATURE_BYTES if self.implicit else 0),
+            per_touched_column=4 * vector,
+            per_resident_row=FEATURE_BYTES if self.implicit else 0,
             per_observation=SAMPLE_BYTES,
         )
 
@@ -135,29 +138,31 @@ class Variational(Solver):
         variances = FIRST_VARIANCE * np.array([noise] * rank + [noise**2] * 2)
         row_prior = Prior.initial(variances, pinned=PINNED_IN_ROWS, bias=0.0)
         column_prior = Prior.initial(variances, pinned=PINNED_IN_COLUMNS, bias=offset)
-        random = math.sqrt(variances[0]) * normals(derive(problem.seed, 0), 0, problem.width, rank)
         if problem.init is None:
-            rows = sides.at_prior_mean(row_prior, problem.height)
-            columns = sides.at_prior_mean(column_prior, problem.width)
+            rows = problem.rows.map(sides.at_prior_mean, row_prior)
+            columns = problem.columns.view(sides.at_prior_mean, column_prior)
             age, inherited = 0, 0
         else:
             earlier, age = problem.init.factors, schedule.WARM_START_AGE
             link, scale, shift = likelihood.start_from(earlier.link, link)
             shift, inherited = shift + scale * earlier.offset, earlier.rank
-            rows, row_prior = sides.inherit(row_prior, earlier.rows, inherited, problem.init.rows, scale, 0.0)
-            columns, column_prior = sides.inherit(
-                column_prior, earlier.columns, inherited, problem.init.columns, scale, shift
+            rows, row_prior = sides.inherit(
+                problem, problem.rows, row_prior, earlier.rows, problem.init.rows, scale, 0.0
             )
-        columns.means[:, inherited:rank] = random[:, inherited:]
+            columns, column_prior = sides.inherit(
+                problem, problem.columns, column_prior, earlier.columns, problem.init.columns, scale, shift
+            )
+        lanes, deviation = slice(inherited, rank), math.sqrt(variances[0])
+        columns = columns.map(_with_random_lanes, problem.columns, lanes, deviation, derive(problem.seed, 0))
         return State(
-            rows=problem.spread(rows),
+            rows=rows,
             columns=columns,
             row_prior=row_prior,
             column_prior=column_prior,
             row_moments=np.eye(rank + 2),  # With these, the first change of basis only reorders the lanes.
             column_moments=np.eye(rank + 2),
             link=link,
-            steps=Steps.none(columns),
+            steps=columns.view(Steps.none),
             age=age,
             target=target,
         )
@@ -176,37 +181,46 @@ class Variational(Solver):
             change_of_basis=change.rows,
             scale_divisor=state.row_scale_divisor,
             prior=state.row_prior,
-            columns=Packed.of(state.columns, phase.has_scales),
             likelihood=problem.likelihood,
             link=state.link,
             phase=phase,
             is_high_signal=is_high_signal,
         )
+        blocks, exchange = problem.by_row
         row_features, samples = features.of_rows(problem, state.features), problem.derived(leave_one_out.samples)
-        rows, sums = problem.blocks.map_sum(improve_rows, state.rows, row_features, samples, sent)
+        rows, from_rows, sums = exchange.push(
+            blocks.view(
+                improve_rows, state.rows, row_features, samples, exchange.pull(state.columns.view(Packed.of)), sent
+            )
+        )
 
-        # 3. The driver improves the columns, and then their scales.
-        priors = state.column_prior.at(features.of_columns(problem, state.features), problem.column_counts)
-        columns, steps = improve_columns(state.columns, priors, sums, state.steps, state.link, phase)
-        residuals = squared_residuals(columns, problem.column_weights, sums)
-        if phase.learns_scales and residuals is not None:
-            scales = next_scales(columns.scales, state.column_prior.scale_shape, problem.column_weights, residuals)
-            columns = columns._replace(scales=scales)
-        column_moments = priors.moments(columns.means, columns.scales, columns.variances)
+        # 3. Tasks improve the columns.
+        moved, (column_moments, residuals) = state.columns.map_sum(
+            improve_columns,
+            state.steps,
+            from_rows,
+            features.of_columns(problem, state.features),
+            problem.counts_of_columns,
+            problem.weights_of_columns,
+            state.column_prior,
+            sums.moments.by_count,
+            state.link,
+            phase,
+        )
 
-        # 4. It learns the priors and the link.
+        # 4. The driver learns the priors and the link.
         loss = sums.left_out.loss / sums.left_out_weight
         state = state._replace(
             rows=rows,
             # Both sides' scales get a geometric mean of 1. Otherwise they and the link would drift apart.
             row_scale_divisor=sums.moments.typical_scale,
-            columns=columns._replace(scales=columns.scales / column_moments.typical_scale),
+            columns=moved.view(itemgetter(0)).view(sides.with_divided_scales, column_moments.typical_scale),
             row_prior=state.row_prior.learn(sums.moments) if phase.learns_priors else state.row_prior,
             column_prior=state.column_prior.learn(column_moments) if phase.learns_priors else state.column_prior,
             row_moments=sums.moments.by_count,
             column_moments=column_moments.by_count,
             link=_next_link(problem, state, phase, sums.left_out, residuals),
-            steps=steps,
+            steps=moved.view(itemgetter(1)),
             age=state.age + 1,
             losses=settling.remember(state.losses, loss, schedule.WINDOW),
         )
@@ -218,9 +232,9 @@ class Variational(Solver):
         row_formula, column_formula = features.as_formulas(
             problem, state.features, state.row_prior.coefficients, state.column_prior.coefficients
         )
-        pieces = [piece._replace(scales=piece.scales / state.row_scale_divisor) for piece in state.rows.collect()]
-        rows = sides.as_side(pieces, problem.row_counts, state.row_prior, row_formula)
-        columns = sides.as_side([state.columns], problem.column_counts, state.column_prior, column_formula)
+        posteriors = state.rows.view(sides.with_divided_scales, state.row_scale_divisor)
+        rows = sides.as_side(posteriors, problem.counts_of_rows, state.row_prior, row_formula)
+        columns = sides.as_side(state.columns, problem.counts_of_columns, state.column_prior, column_formula)
         return Factors(rows, columns, state.link)
 
 
@@ -238,16 +252,31 @@ def _with_new_parts(problem: Problem, state: State, phase: Phase) -> State:
     return state
 
 
+def _with_random_lanes(columns: Posterior, span: range, lanes: slice, deviation: float, seed: int) -> Posterior:
+    means = pad(columns.means, np.float32)
+    means[:, lanes] = deviation * normals(seed, span.start, len(span), lanes.stop)[:, lanes]
+    return columns._replace(means=means)
+
+
 def _in_basis(state: State, change: ChangeOfBasis) -> State:
-    """The columns and both priors; the tasks change the rows. Variances keep only their diagonal."""
-    means = padded_product(state.columns.means, change.columns)
-    variances = padded_product(state.columns.variances, change.columns**2)
+    """The columns and both priors. The rows change as they are improved."""
     return state._replace(
-        columns=Posterior(means, variances, state.columns.scales),
+        columns=state.columns.view(_columns_in_basis, change.columns),
         row_prior=state.row_prior.in_basis(change.rows),
         column_prior=state.column_prior.in_basis(change.columns),
-        steps=state.steps._replace(vectors=padded_product(state.steps.vectors, change.columns)),
+        steps=state.steps.view(_steps_in_basis, change.columns),
     )
+
+
+def _columns_in_basis(columns: Posterior, change: Array) -> Posterior:
+    """Variances keep only their diagonal."""
+    return Posterior(
+        padded_product(columns.means, change), padded_product(columns.variances, change**2), columns.scales
+    )
+
+
+def _steps_in_basis(steps: Steps, change: Array) -> Steps:
+    return steps._replace(vectors=padded_product(steps.vectors, change))
 
 
 def _signal_to_noise(state: State) -> float:
@@ -260,7 +289,7 @@ def _signal_to_noise(state: State) -> float:
     return float((1 + signal) * state.link.inverse_noise**2 / state.link.standard_variance)
 
 
-def _next_link(problem: Problem, state: State, phase: Phase, left_out: ThresholdTerms, residuals: Array | None) -> Link:
+def _next_link(problem: Problem, state: State, phase: Phase, left_out: ThresholdTerms, residuals: float | None) -> Link:
     """The edges take a Newton step on the leave-one-out loss, and the noise moves towards what is given or learned."""
     if not phase.learns_link:
         return state.link
@@ -269,5 +298,5 @@ def _next_link(problem: Problem, state: State, phase: Phase, left_out: Threshold
     if state.target is not None and phase.learns_priors:  # Until then the factors cannot grow to match.
         wanted = state.target
     elif state.target is None and residuals is not None:
-        wanted = problem.likelihood.with_noise(link, float(residuals.sum()) / problem.size).inverse_noise
+        wanted = problem.likelihood.with_noise(link, residuals / problem.size).inverse_noise
     return link._replace(inverse_noise=schedule.annealed(link.inverse_noise, wanted))

@@ -4,6 +4,7 @@ It starts from Algorithm 1, and descends by Nesterov's method for each λ in tur
 the descent goes on at the true rank. An iteration is one round for each trial step: usually one, and at most forty.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from qmc_dask.errors import FitError, InputError
 from qmc_dask.factors import Factors
 from qmc_dask.kernels.vectors import Array, padded
 from qmc_dask.solvers import points
-from qmc_dask.solvers.base import Footprint, Report, Solver
+from qmc_dask.solvers.base import LINEAGE, Footprint, Report, Solver
 from qmc_dask.solvers.fields import InBlocks, Record, Under
 from qmc_dask.solvers.problem import Problem
 from qmc_dask.solvers.schema import LINK
@@ -88,14 +89,16 @@ class LogBarrier(Solver):
     def footprint(self, data: Observations, rank: int) -> Footprint:
         vector = 8 * padded(rank + 1, float)
         if self.lam == "cv":  # Each fold has its own factors and observations.
-            return Footprint(per_row=24 * vector, per_column=12 * vector, per_observation=60)
-        return Footprint(per_row=8 * vector, per_column=8 * vector)
+            return Footprint(per_row=24 * vector, per_column_in_slot=12 * vector, per_observation=60)
+        return Footprint(per_row=8 * vector, per_column_in_slot=8 * vector)
+
+    def round_seconds(self, data: Observations, rank: int) -> float:
+        return 1e-9 * math.prod(data.shape) * (1 + 0.25 * rank)
 
     def check(self, problem: Problem) -> None:
         problem.likelihood.start_within(problem.data, self.alpha)
         entries, evaluations = problem.height * problem.width, 2000 if isinstance(self.lam, str) else 300
-        nanoseconds_each = 1 + 0.25 * problem.rank
-        hours = entries * evaluations * nanoseconds_each / 1e9 / 3600 / problem.runner.slots()
+        hours = evaluations * self.round_seconds(problem.data, problem.rank) / 3600 / problem.runner.slots()
         if hours > self.max_hours:
             raise FitError(
                 f"The barrier ranges over all {entries:,} entries, which would take about {hours:,.1f} hours here. Use "
@@ -110,10 +113,10 @@ class LogBarrier(Solver):
             found, report = first.step(problem, found, iteration)
             if report.converged:
                 break
+            if iteration % LINEAGE == 0:  # The loop is not yet running to cut it.
+                found = found._replace(rows=found.rows.rooted())
         columns = 0.9 * found.columns.values  # Algorithm 1 ends on the bound, where the barrier is infinite.
-        return self._descent(problem).start(
-            found.row_values.joined(), columns, found.link, found.alpha, self._path(problem)
-        )
+        return self._descent(problem).start(found.row_values, columns, found.link, found.alpha, self._path(problem))
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         descent, has_spare = self._descent(problem), state.columns.values.shape[1] > problem.rank
@@ -138,8 +141,8 @@ class LogBarrier(Solver):
 
     def factors(self, problem: Problem, state: State) -> Factors:
         found = cut_back(problem, state.row_values, state.columns.values, state.bound)
-        penalty = 2 * state.lam / state.bound**2  # The barrier's curvature at zero.
-        rows, columns = points.as_sides(problem, found, penalty)
+        ridge = 2 * state.lam / state.bound**2 * found.singular_values  # From the barrier's curvature at zero.
+        rows, columns = points.as_sides(problem, found, ridge, ridge)
         return Factors(rows, columns, points.with_noise(problem, state.link, state.loss), bound=state.bound)
 
     def _descent(self, problem: Problem) -> Descent:

@@ -25,13 +25,21 @@ def is_time_for_edges(problem: Problem, iteration: int) -> bool:
     return problem.likelihood.learns_edges and iteration % LINK_EVERY == 1
 
 
-def random_factors(problem: Problem, size: float) -> tuple[Array, Array]:
+def random_factors(problem: Problem, size: float) -> tuple[Blocks[Array], Array]:
     """Rows and columns, with the spare dimension, whose product has entries of about this size."""
     width = problem.rank + 1
     scale = math.sqrt(size / math.sqrt(width))
-    rows = normals(derive(problem.seed, 0), 0, problem.height, width)
-    columns = normals(derive(problem.seed, 1), 0, problem.width, width)
-    return rows.astype(float) * scale, columns.astype(float) * scale
+    rows = problem.rows.map(_random, derive(problem.seed, 0), width, scale)
+    return rows, _random(range(problem.width), derive(problem.seed, 1), width, scale)
+
+
+def _random(lines: range, seed: int, width: int, scale: float) -> Array:
+    return normals(seed, lines.start, len(lines), width).astype(float) * scale
+
+
+def largest(rows: Blocks[Array], columns: Array, at_least: float) -> float:
+    """max(at_least, ‖rows @ columnsᵀ‖∞). It takes one round."""
+    return rows.view(pad, float).sum(largest_entry, pad(columns, float), at_least, combine=max)
 
 
 def is_deficient(row_gram: Array, columns: Array) -> bool:
@@ -42,7 +50,7 @@ def is_deficient(row_gram: Array, columns: Array) -> bool:
 
 def cut_back(problem: Problem, rows: Blocks[Array], columns: Array, bound: float) -> Balanced:
     """The factors at the rank that was asked for, and within the bound."""
-    found = points.balanced(rows.joined(), columns, problem.rank)
+    found = points.balanced(rows, columns, problem.rank)
     inside = bound * (1 - 1e-12)  # So that rounding cannot carry an entry over.
-    shrink = math.sqrt(inside / largest_entry(pad(found.rows, float), pad(found.columns, float), inside))
-    return Balanced(shrink * found.rows, shrink * found.columns, shrink**2 * found.singular_values)
+    shrink = math.sqrt(inside / largest(found.rows, found.columns, inside))
+    return Balanced(found.rows.view(np.multiply, shrink), shrink * found.columns, shrink**2 * found.singular_values)

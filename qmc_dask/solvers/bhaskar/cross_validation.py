@@ -5,6 +5,7 @@ import numpy as np
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.random import derive
+from qmc_dask.kernels.vectors import Array
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers import points
 from qmc_dask.solvers.problem import Problem
@@ -28,7 +29,8 @@ def best_weight(problem: Problem, link: Link, alpha: float, accelerate: bool) ->
     lam, seed = 128 * natural_weight(problem), derive(problem.seed, 2)
     descents = [Descent(problem, problem.blocks.map(_fold, seed, fold, False), accelerate) for fold in range(FOLDS)]
     held_out = [problem.blocks.map(_fold, seed, fold, True) for fold in range(FOLDS)]
-    rows, columns = (side[:, 1:] for side in random_factors(problem, size=0.003 * alpha / link.unit))  # No spare.
+    rows, columns = random_factors(problem, size=0.003 * alpha / link.unit)
+    rows, columns = rows.view(_without_spare), _without_spare(columns)
     states = [descent.start(rows, columns, link, alpha, np.array([lam])) for descent in descents]
     losses: list[float] = []
     for _ in range(HALVINGS):
@@ -51,7 +53,11 @@ def _fitted(descent: Descent, state: State, lam: float) -> State:
         if state.has_settled(TOL):
             break
     # The loop is not yet running to cut the lineage, so it is cut here.
-    return state._replace(rows=state.rows.like(state.rows.collect()), steps_since_restart=0)
+    return state._replace(rows=state.rows.rooted(), steps_since_restart=0)
+
+
+def _without_spare(factors: Array) -> Array:
+    return factors[:, 1:]
 
 
 def _loss(blocks: Blocks[Block], state: State) -> float:

@@ -11,7 +11,6 @@ its total curvature, and by the other factor's Gram matrix. Each trial is one ro
 
 import math
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -76,7 +75,7 @@ class State(NamedTuple):
 
     @property
     def row_values(self) -> Blocks[Array]:
-        return self.rows.map(attrgetter("values"))
+        return self.rows.field("values")
 
     def has_settled(self, tol: float) -> bool:
         return settling.has_settled(self.objectives, WINDOW, tol * self.objective)
@@ -90,10 +89,8 @@ class Descent:
     blocks: Blocks[Block]
     accelerate: bool = True  # If not, this is plain gradient descent.
 
-    def start(self, rows: Array, columns: Array, link: Link, alpha: float, path: Array) -> State:
-        return self._evaluated(
-            State(self.problem.spread(Factor.at_rest(rows)), Factor.at_rest(columns), link, alpha, path)
-        )
+    def start(self, rows: Blocks[Array], columns: Array, link: Link, alpha: float, path: Array) -> State:
+        return self._evaluated(State(rows.view(Factor.at_rest), Factor.at_rest(columns), link, alpha, path))
 
     def with_path(self, state: State, path: Array) -> State:
         """The same point under another λ."""

@@ -6,18 +6,16 @@ trial step, one for the exact ‖U Vᵀ‖∞ over all entries, and one more aft
 
 import math
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from qmc_dask.data.observations import Observations
-from qmc_dask.factors import Factors, Side
+from qmc_dask.factors import Factors
 from qmc_dask.kernels import newton
 from qmc_dask.kernels.block import Block
-from qmc_dask.kernels.dense import largest_entry
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.vectors import Array, pad, padded
+from qmc_dask.kernels.vectors import Array, padded
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers import points, settling
 from qmc_dask.solvers.base import Footprint, Report, Solver
@@ -25,7 +23,7 @@ from qmc_dask.solvers.fields import InBlocks, Record, Under
 from qmc_dask.solvers.problem import Problem
 from qmc_dask.solvers.schema import LINK
 
-from .constraints import LINK_EVERY, check_alpha, cut_back, is_deficient, is_time_for_edges, random_factors
+from .constraints import LINK_EVERY, check_alpha, cut_back, is_deficient, is_time_for_edges, largest, random_factors
 
 ARMIJO = 0.3  # The share of the decrease that the gradient promises which a step must bring.
 TRIALS = 30
@@ -37,6 +35,10 @@ class Factor(NamedTuple):
 
     values: Array
     descent: Array  # The negative gradient.
+
+    @classmethod
+    def at_rest(cls, values: Array) -> "Factor":
+        return cls(values, np.zeros_like(values))
 
     def moved(self, length: float, shrink: float) -> Array:
         return shrink * (self.values + length * self.descent)
@@ -59,7 +61,7 @@ class State(NamedTuple):
 
     @property
     def row_values(self) -> Blocks[Array]:
-        return self.rows.map(attrgetter("values"))
+        return self.rows.field("values")
 
 
 _FACTOR = Record(Factor, values="factors", descent="pulls")
@@ -102,7 +104,7 @@ class ProjectedGradient(Solver):
 
     def footprint(self, data: Observations, rank: int) -> Footprint:
         vector = 8 * padded(rank + 1, float)
-        return Footprint(per_row=6 * vector, per_column=4 * vector)
+        return Footprint(per_row=6 * vector, per_column_in_slot=4 * vector)
 
     def check(self, problem: Problem) -> None:
         problem.likelihood.start_within(problem.data, self.alpha)
@@ -112,10 +114,8 @@ class ProjectedGradient(Solver):
         rows, columns = random_factors(problem, size=0.01 * alpha / link.unit)
         if problem.init:  # A little of the random start lets the spare dimension grow.
             earlier, _, link = points.warm_start(problem, link, problem.rank + 1)
-            rows, columns = earlier.rows + 0.1 * rows, earlier.columns + 0.1 * columns
-        state = State(
-            problem.spread(Factor(rows, np.zeros_like(rows))), Factor(columns, np.zeros_like(columns)), link, alpha
-        )
+            rows, columns = earlier.rows.map(_nudged, rows), _nudged(earlier.columns, columns)
+        state = State(rows.view(Factor.at_rest), Factor.at_rest(columns), link, alpha)
         state = _moved(problem, state, shrink=_shrinkage(state))
         return state._replace(tau=0.1 * state.loss / max(state.squared_gradient, 1e-100))  # For a tenth off the loss.
 
@@ -141,14 +141,11 @@ class ProjectedGradient(Solver):
         # Repeated rescaling shrinks the factors just as a ridge would. A new row gets that ridge, or if it
         # is weaker, one that matches the spread of the old rows.
         ridge = float(np.vdot(state.columns.values, state.columns.descent)) / found.singular_values.sum()
-
-        def side(factors: Array, counts: Array) -> Side:
-            from_spread = len(factors) / found.singular_values / link.inverse_noise**2
-            return Side.point(factors, counts, np.diag(np.maximum(ridge, from_spread)))
-
-        return Factors(
-            side(found.rows, problem.row_counts), side(found.columns, problem.column_counts), link, bound=state.bound
+        ridges = (
+            np.maximum(ridge, size / found.singular_values / link.inverse_noise**2)
+            for size in (problem.height, problem.width)
         )
+        return Factors(*points.as_sides(problem, found, *ridges), link, bound=state.bound)
 
 
 def _armijo_step(problem: Problem, state: State, iteration: int) -> State:
@@ -170,11 +167,11 @@ def _armijo_step(problem: Problem, state: State, iteration: int) -> State:
 
 def _shrinkage(state: State) -> float:
     """The factor on both sides that brings every entry within the bound."""
-    return math.sqrt(state.bound / state.rows.sum(_largest_entry, state.columns.values, state.bound, combine=max))
+    return math.sqrt(state.bound / largest(state.row_values, state.columns.values, state.bound))
 
 
-def _largest_entry(rows: Factor, columns: Array, at_least: float) -> float:
-    return largest_entry(pad(rows.values, float), pad(columns, float), at_least)
+def _nudged(earlier: Array, random: Array) -> Array:
+    return earlier + 0.1 * random
 
 
 class _Sums(NamedTuple):

@@ -8,7 +8,6 @@ vanishes far from a threshold, so nothing would then hold back a row whose entri
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from qmc_dask.kernels import newton
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.newton import Ridge, Solution, Totals
-from qmc_dask.kernels.vectors import Array, as_aligned, pad, padded
+from qmc_dask.kernels.vectors import Array, pad, padded
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers.problem import Problem
 
@@ -35,7 +34,8 @@ def evaluate(problem: Problem, state: State, basis: Array, offset: float) -> tup
 
 def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = np.float32) -> "QuadraticModel":
     """Solve every row, and keep what Hessian products in `dtype` need. It takes one round."""
-    ridge = _ridge(problem, state)
+    ridge, basis = _ridge(problem, state), pad(state.basis, dtype)
+    held_basis = problem.rows.beside(basis)
     solved, (totals, gram) = problem.blocks.map_sum(
         _solve_with_derivatives, state.rows, state.link, state.offset, ridge, state.basis, exact, dtype
     )
@@ -53,7 +53,7 @@ def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = n
     return QuadraticModel(
         problem=problem,
         state=state._replace(
-            rows=solved.map(attrgetter("rows")), loss=totals.loss, freedom=float(totals.freedom + max(in_columns, 0))
+            rows=solved.field("rows").kept(), loss=totals.loss, freedom=float(totals.freedom + max(in_columns, 0))
         ),
         cost=totals.cost,
         gram=gram,
@@ -61,8 +61,9 @@ def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = n
         gradient_norm=gradient_norm,
         unit_gradient=pad(gradient / gradient_norm, dtype),
         refund=ridge.refund,
-        solutions=solved.map(attrgetter("solution")),
-        basis=pad(state.basis, dtype),
+        solutions=solved.field("solution"),
+        basis=basis,
+        held_basis=held_basis,
         ridge_hessian=_padded_square(state.penalty * gram, dtype),
         inverse_gram=_padded_square(np.linalg.inv(gram + shift * np.eye(state.rank)), dtype),
         inverse_shares=(1 / shares).astype(dtype)[:, None],
@@ -85,6 +86,7 @@ class QuadraticModel:
     refund: float
     solutions: Blocks[Solution]
     basis: Array
+    held_basis: Blocks[Array]  # So that a product need not send it.
     ridge_hessian: Array
     inverse_gram: Array
     inverse_shares: Array
@@ -109,8 +111,10 @@ class QuadraticModel:
         return 0.5 * self.distance**2 / max(self.state.loss, 1e-300)
 
     def hessian(self, vector: Array) -> Array:
-        """Times a tangent vector. It takes one round."""
-        in_basis, in_offset = self.problem.blocks.sum(_product, self.solutions, self.refund, self.basis, vector)
+        """Times a tangent vector. It takes one quick round."""
+        in_basis, in_offset = self.problem.blocks.quick_sum(
+            _product, self.solutions, self.refund, self.held_basis, vector
+        )
         in_basis = in_basis + vector[MATRIX] @ self.ridge_hessian
         return tangent(self.basis, in_basis, _if_offset_is_free(self.problem, in_offset))
 
@@ -152,4 +156,4 @@ def _solve_with_derivatives(
 
 
 def _product(block: Block, solution: Solution, refund: float, basis: Array, vector: Array) -> tuple[Array, float]:
-    return newton.product(block, solution, refund, as_aligned(basis), as_aligned(vector[MATRIX]), float(vector[OFFSET]))
+    return newton.product(block, solution, refund, basis, vector[MATRIX], float(vector[OFFSET]))

@@ -6,7 +6,7 @@ of the offset. Both lie in one padded array, with the change in a line of its ow
 
 import numpy as np
 
-from qmc_dask.kernels.vectors import Array
+from qmc_dask.kernels.vectors import Array, aligned
 from qmc_dask.solvers import spectral
 
 MATRIX = np.s_[:-1]
@@ -15,9 +15,8 @@ OFFSET = np.s_[-1, 0]
 
 def tangent(basis: Array, matrix: Array, offset: float) -> Array:
     """The tangent vector nearest to these parts. The basis and the matrix are padded alike."""
-    vector = np.empty((len(matrix) + 1, matrix.shape[1]), matrix.dtype)
+    vector = aligned(len(matrix) + 1, matrix.shape[1], matrix.dtype)[:, : matrix.shape[1]]
     np.subtract(matrix, basis @ (basis.T @ matrix), out=vector[MATRIX])
-    vector[-1] = 0
     vector[OFFSET] = offset
     return vector
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qmc_dask.kernels.vectors import Array
+from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers import points
 from qmc_dask.solvers.problem import Problem
 
@@ -37,17 +38,21 @@ def with_checked_offset(problem: Problem, state: State, step: Callable[[State], 
         return trial
 
     wider = improved(with_more_dimensions(problem, state, state.rank + 1))
-    shift, basis = _best_shift(wider.rows.joined(), wider.basis, state.rank)
+    shift, basis = _best_shift(wider.rows, wider.basis, state.rank)
     trial = improved(state._replace(basis=basis, offset=wider.offset + shift, penalty=wider.penalty, radius=math.inf))
     better = trial if trial.loss < CLEARLY_BETTER * state.loss else state
     return better._replace(offset_is_checked=True)
 
 
-def _best_shift(rows: Array, basis: Array, wanted: int) -> tuple[float, Array]:
+def _best_shift(rows: Blocks[Array], basis: Array, wanted: int) -> tuple[float, Array]:
     """The constant whose removal brings rows @ basisᵀ closest to the wanted rank, and the column space that is left."""
-    left = points.triangle(np.column_stack([rows, np.ones(len(rows))]))
-    wider, right = np.linalg.qr(np.column_stack([basis, np.ones(len(basis))]))
+    left = points.triangle(rows.view(_with_ones))
+    wider, right = np.linalg.qr(_with_ones(basis))
     matrix, ones = left[:, :-1] @ right[:, :-1].T, np.outer(left[:, -1], right[:, -1])  # Both in those two bases.
     shifted = matrix - SHIFTS[:, None, None] * ones
     best = (np.linalg.svd(shifted, compute_uv=False)[:, wanted:] ** 2).sum(axis=1).argmin()
     return float(SHIFTS[best]), wider @ np.linalg.svd(shifted[best]).Vh[:wanted].T
+
+
+def _with_ones(matrix: Array) -> Array:
+    return np.column_stack([matrix, np.ones(len(matrix))])

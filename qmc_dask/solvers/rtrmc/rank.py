@@ -61,7 +61,9 @@ def _residual_directions(problem: Problem, state: State, wanted: int) -> Array:
 
     def multiply(basis: Array) -> tuple[Array, None]:
         problem.pulse("finding a start")
-        return scale * problem.blocks.sum(products.normal, residuals, scale * basis / (square or 1.0))[:, :size], None
+        return scale * problem.blocks.quick_sum(products.normal, residuals, scale * basis / (square or 1.0))[
+            :, :size
+        ], None
 
     start = normals(derive(problem.seed, 0, wanted), 0, problem.width, size)
     image = spectral.subspace_iteration(multiply, start, PASSES).image

@@ -4,11 +4,11 @@ For an orthonormal basis V and an offset c, the Gaussian cost is
 
     ½ min_W [ Σ_observed weight · (W Vᵀ + c − X)²  +  λ² Σ_unobserved (W Vᵀ)² ],
 
-and under probit or logit it is min_W [ Σ_observed −log f + ½ λ² ‖W‖² ]. An iteration takes two rounds, one more for
-each Hessian product, and one more if thresholds are learned. Products are in float32, and the rest in float64.
+and under probit or logit it is min_W [ Σ_observed −log f + ½ λ² ‖W‖² ]. An iteration takes two rounds, and one more if
+thresholds are learned. Each Hessian product is a quick round, in float32. The rest is in float64.
 
 The module `step` has the published method, on `cost`, `grassmann` and `trust_region`. Three safeguards stand beside
-it, so that nothing needs tuning: `penalty`, `rank` and `offset`. Adding dimensions takes six rounds in place of a step,
+it, so that nothing needs tuning: `penalty`, `rank` and `offset`. Adding dimensions takes six passes in place of a step,
 and the one check of the offset takes that and six steps.
 """
 
@@ -21,7 +21,7 @@ import numpy as np
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
-from qmc_dask.kernels.vectors import padded
+from qmc_dask.kernels.vectors import Array, padded
 from qmc_dask.solvers import points
 from qmc_dask.solvers.base import Footprint, Report, Solver
 from qmc_dask.solvers.problem import Problem
@@ -74,7 +74,7 @@ class RTRMC(Solver):
         single, double = 4 * padded(rank, np.float32), 8 * padded(rank, float)
         per_observation = 8 if self.hessian == "exact" else 4
         return Footprint(
-            per_row=(rank + 1) * single + 3 * double, per_column=4 * double, per_observation=per_observation
+            per_row=(rank + 1) * single + 3 * double, per_column_in_slot=4 * double, per_observation=per_observation
         )
 
     def check(self, problem: Problem) -> None:
@@ -87,7 +87,7 @@ class RTRMC(Solver):
         if problem.init:
             earlier, offset, link = points.warm_start(problem, link, min(problem.rank, problem.init.factors.rank))
             basis = np.linalg.qr(earlier.columns).Q
-        rows = problem.spread(np.zeros((problem.height, basis.shape[1])))
+        rows = problem.rows.map(_zeros, basis.shape[1])
         state = State(rows, basis, 0.0 if problem.likelihood.fixes_origin else offset, link, most_rank=problem.rank)
         if not problem.init:
             state = with_more_dimensions(problem, state, problem.rank)
@@ -110,9 +110,10 @@ class RTRMC(Solver):
         return state, Report({"loss": state.loss / problem.size} | record | {"products": products}, converged)
 
     def factors(self, problem: Problem, state: State) -> Factors:
-        found = points.balanced(state.rows.joined(), state.basis, problem.rank)
+        found = points.balanced(state.rows, state.basis, problem.rank)
         link = points.with_noise(problem, state.link, state.loss, state.freedom)
-        return Factors(*points.as_sides(problem, found, state.penalty), link, state.offset)
+        ridge = state.penalty * found.singular_values
+        return Factors(*points.as_sides(problem, found, ridge, ridge), link, state.offset)
 
     def _advance(self, model: QuadraticModel, forcing: float) -> tuple[State, int]:
         """The published step, and then new thresholds and a new λ. Also returns the Hessian products taken."""
@@ -142,3 +143,7 @@ class RTRMC(Solver):
     def _with_penalty(self, problem: Problem, state: State, automatic: float) -> State:
         wanted = automatic if self.lam is None else self.lam**2
         return state._replace(penalty=max(wanted, LEAST_PENALTY * problem.density))
+
+
+def _zeros(rows: range, rank: int) -> Array:
+    return np.zeros((len(rows), rank))

@@ -1,25 +1,51 @@
-"""Predictions and lists as CSV or Parquet, streamed."""
+"""Predictions and lists as CSV or Parquet, streamed into one file or written by tasks into a folder."""
 
 import csv
 import io
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, reduce
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from qmc_dask.data import ids
 from qmc_dask.errors import InputError
+from qmc_dask.parallel.preflight import check_cluster
 from qmc_dask.parallel.runners import Runner
-from qmc_dask.store import outputs
+from qmc_dask.store import locations, outputs
+from qmc_dask.store.folders import FolderDraft
 from qmc_dask.store.locations import Location
 from qmc_dask.store.suffixes import PARQUET, WORKBOOKS, format_suffix
 
+Deliver: TypeAlias = Callable[[dict[str, Any]], Any]  # What a task does with its batch.
 _NOT_WRITTEN = (*WORKBOOKS, ".json", ".jsonl", ".ndjson", ".npy", ".npz", ".mtx", ".zarr", ".feather", ".arrow", ".lz4")
+
+
+def as_it_is(batch: dict[str, Any]) -> dict[str, Any]:
+    return batch
+
+
+def write(
+    batches: Callable[[Deliver], Iterable[Any]], path: Location | None, runner: Runner, force: bool, inputs: list[str]
+) -> None:
+    """Into a folder of Parquet files if the path ends in a slash, or on a cluster if it names no other format."""
+    name = os.fspath(path or "")
+    is_parquet = bool(name) and not outputs.is_stream(locations.locate(name)) and format_suffix(name) in (*PARQUET, "")
+    if not (name.endswith("/") or (runner.is_cluster and is_parquet)):
+        outputs.check_file(path, force, inputs)
+        return write_batches(batches(as_it_is), path)
+    with FolderDraft(name, force, inputs) as draft:
+        check_cluster(runner, draft.marker)
+        parts = list(batches(partial(_write_part, draft)))
+        # Ids are whole numbers until one is text. Then the other parts are written again.
+        schema = reduce(_with_text_of, (own for _, own in parts))
+        recast = runner.each(_recast, ((url,) for url, own in parts if own != schema), draft, schema)
+        draft.publish([url if own == schema else next(recast) for url, own in parts])
 
 
 def write_batches(batches: Iterable[dict[str, Any]], path: Location | None) -> None:
@@ -27,7 +53,7 @@ def write_batches(batches: Iterable[dict[str, Any]], path: Location | None) -> N
     suffix = format_suffix(os.fspath(path or ""))
     if suffix in _NOT_WRITTEN:
         raise InputError(f"Results are not written as {suffix}. Name a .csv, .tsv or .parquet file.")
-    tables = (pa.table({name: _column(column) for name, column in batch.items()}) for batch in batches)
+    tables = map(_table, batches)
     with outputs.open_file(path) as stream:
         if suffix in PARQUET:
             _write_parquet(tables, stream, outputs.local_folder(path))
@@ -40,8 +66,28 @@ def guarded(text: Any) -> Any:
     return pc.replace_substring_regex(text, f"^({ids.FORMULA})", r"'\1")
 
 
-def _column(column: Any) -> Any:
-    return ids.from_array(column) if hasattr(column, "dtype") else column
+def _table(batch: dict[str, Any]) -> Any:
+    return pa.table({name: ids.from_array(x) if hasattr(x, "dtype") else x for name, x in batch.items()})
+
+
+def _write_part(draft: FolderDraft, batch: dict[str, Any]) -> tuple[str, Any]:
+    """The new file, and its schema."""
+    return _write_table(draft, _table(batch))
+
+
+def _write_table(draft: FolderDraft, table: Any) -> tuple[str, Any]:
+    import pyarrow.parquet as pq
+
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, write_page_checksum=True)
+    return draft.add(sink.getvalue()), table.schema
+
+
+def _recast(draft: FolderDraft, schema: Any, url: str) -> str:
+    import pyarrow.parquet as pq
+
+    table = pq.ParquetFile(pa.BufferReader(locations.read_bytes(url))).read()
+    return _write_table(draft, table.cast(schema))[0]
 
 
 def _write_parquet(tables: Iterator[Any], stream: Any, scratch_folder: str | None) -> None:

@@ -1,0 +1,54 @@
+"""How a fit's result leaves its tasks: into the driver's memory if it is small, and otherwise into storage."""
+
+import shutil
+import tempfile
+import weakref
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from qmc_dask.data.levels import Levels
+from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.solvers.loop import Outcome
+from qmc_dask.solvers.problem import Problem
+from qmc_dask.store.locations import Location
+
+from . import schema
+from .matrix import CompletedMatrix
+from .schema import Description
+
+
+class Destination(NamedTuple):
+    path: Location | None
+    force: bool = False
+    notes: dict[str, Any] | None = None  # More for the model's settings.
+
+    def deliver(
+        self, levels: Levels, settings: dict[str, Any], problem: Problem, outcome: Outcome
+    ) -> tuple[CompletedMatrix, Description]:
+        data = problem.data
+        factors = outcome.factors.transposed() if data.labels.transposed else outcome.factors
+        settings = settings | {"mean": data.tally.mean, "mean_weight": data.tally.mean_weight} | (self.notes or {})
+        description = Description(outcome.history, outcome.converged, outcome.stop_reason, settings)
+        has_room = not (self.path or problem.runner.is_cluster or problem.plan.streamed)
+        is_joined = has_room or not schema.is_large(factors, problem.height)
+        if is_joined:
+            factors = factors.converted(Blocks.joined)
+        contents = schema.flatten(data.row_ids, data.column_ids, factors, levels, description)
+        if self.path:
+            problem.pulse("saving")
+            schema.write(self.path, *contents, self.force)
+        if is_joined:
+            return CompletedMatrix.of(data.row_ids, data.column_ids, factors, levels), description
+        return schema.read(self.path, in_memory=False) if self.path else _in_temporary_folder(*contents)
+
+
+def _in_temporary_folder(values: dict[str, Any], meta: dict[str, Any]) -> tuple[CompletedMatrix, Description]:
+    """It lasts for as long as the model, or any that is made from it."""
+    folder = tempfile.mkdtemp(prefix="qmc-dask-")
+    with ExitStack() as unless_done:
+        unless_done.callback(shutil.rmtree, folder, ignore_errors=True)
+        schema.write(f"{folder}/model.zarr", values, meta, force=False)
+        matrix, description = schema.read(f"{folder}/model.zarr", in_memory=False)
+        longer = max(matrix.base.rows.means, matrix.base.columns.means, key=len)
+        weakref.finalize(longer, unless_done.pop_all().close)
+    return matrix, description

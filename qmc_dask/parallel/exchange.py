@@ -1,0 +1,142 @@
+"""Moving lines between two layouts, from worker to worker. Each part is sent only those that it needs."""
+
+import operator
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .blocks import Blocks, Terms, merged, sums_in
+from .layouts import Layout, Part, fold
+from .lines import Indices, Lines, pick
+from .records import add
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Between some blocks and the other side of the matrix, of whose lines each block touches some."""
+
+    touched: Blocks[Indices]
+    other: Layout
+    touches_all: bool
+
+    @classmethod
+    def with_all(cls, blocks: Blocks[Any], other: Layout) -> "Exchange":
+        return cls(blocks.spans.view(_whole, other.height), other, True)
+
+    def pull(self, values: Blocks[R]) -> Blocks[R]:
+        """For each block, the lines that it touches of the other side's values."""
+        sources, inboxes = list(zip(values.layout.parts, _pieces(values), strict=True)), []
+        for k, part in enumerate(self.touched.layout.parts):
+            inboxes.append(
+                [
+                    held
+                    if self.touches_all or source.home == part.home
+                    else values.at(source, _marked, [held, self._marks[k]], label="pick")
+                    for source, held in sources
+                ]
+            )
+        return Blocks.received(values.runner, self.touched.layout, inboxes).view(_pick, self.touched)
+
+    def push(self, results: Blocks[tuple[R, Any, Any]]) -> tuple[Blocks[R], Blocks[Any], Any]:
+        """One round, of blocks that each give what to keep, terms for the lines that they touch, and terms for all.
+
+        Returns what is kept, the sums for each block of the other side, and the total of the last terms.
+        """
+        kept, sums = results.view(_with_indices, self.touched, label=results.term.label).split()
+        inboxes = [self._messages(results, sums, target) for target in self.other.parts]
+        del sums  # Then Dask can let them go as soon as they are dealt.
+        (total,) = results.runner.fetch([results.at(self.other.parts[0], _total, inboxes[0], label="total")])
+        received = Blocks.received(results.runner, self.other, inboxes)
+        return kept, received.view(_sum_over, received.spans), total
+
+    def _messages(self, results: Blocks[Any], sums: list[Any], target: Part) -> list[Any]:
+        """A lone part leaves its slots' terms for the other side's blocks to add, which they do side by side."""
+        parts, is_first = results.layout.parts, target.first == 0
+        constants = target.span, is_first, len(parts) > 1
+        dealt = [results.at(part, _deal, [x], *constants, label="deal") for part, x in zip(parts, sums, strict=True)]
+        return results.thinned(dealt, add)
+
+    @cached_property
+    def _marks(self) -> list[Any]:
+        """For each part, a handle on a bit for each line of the other side."""
+        marks = self.touched.view(_bits, self.other.height)
+        return marks.per_part(partial(reduce, operator.or_), partial(fold, combine=operator.or_))
+
+
+def recut(values: Blocks[R], layout: Layout) -> Blocks[R]:
+    """The same lines in other blocks."""
+    sources, inboxes = list(zip(values.layout.parts, _pieces(values), strict=True)), []
+    for part in layout.parts:
+        near = [(source, held) for source, held in sources if _overlap(source.span, part.span)] or sources[:1]
+        inboxes.append(
+            [
+                held if source.home == part.home else values.at(source, _cut, [held], part.span, label="cut")
+                for source, held in near
+            ]
+        )
+    received = Blocks.received(values.runner, layout, inboxes)
+    return received.view(_pick, received.spans)
+
+
+def _pieces(values: Blocks[Any]) -> list[Any]:
+    """For each part, a handle on a list of its `Lines`."""
+    return values.spans.view(Lines, values, label="offer").per_part(list, _in_order)
+
+
+def _in_order(slots: Terms) -> list[Lines]:
+    return [piece for pieces in slots.values() for piece in pieces]
+
+
+def _whole(span: range, height: int) -> range:
+    return range(height)
+
+
+def _overlap(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
+def _bits(touched: Indices, height: int) -> np.ndarray:
+    is_touched = np.zeros(height, bool)
+    is_touched[touched] = True
+    return np.packbits(is_touched)
+
+
+def _marked(inputs: list[Any]) -> list[Lines]:
+    pieces, bits = inputs
+    start, stop = pieces[0].indices.start, pieces[-1].indices.stop
+    wanted = (np.flatnonzero(np.unpackbits(bits)[start:stop]) + start).astype(np.uint32)
+    return [Lines(wanted, pick(pieces, wanted))]
+
+
+def _cut(inputs: list[list[Lines]], span: range) -> list[Lines]:
+    return [piece.within(span) for piece in inputs[0]]
+
+
+def _pick(messages: list[list[Lines]], wanted: Indices) -> Any:
+    return pick([piece for message in messages for piece in message], wanted)
+
+
+def _with_indices(result: tuple[Any, Any, Any], touched: Indices) -> tuple[Any, tuple[Lines, Any]]:
+    kept, for_lines, for_all = result
+    return kept, (Lines(touched, for_lines), for_all)
+
+
+def _deal(inputs: list[Terms], span: range, is_first: bool, merge: bool) -> Terms:
+    """The terms for all lines ride with the message to the first part."""
+    terms = {
+        slot: (lines.within(span), rest if is_first else None) for slot, (lines, rest) in sums_in(inputs[0]).items()
+    }
+    return merged(add, terms) if merge else terms
+
+
+def _total(messages: list[Terms]) -> Any:
+    return fold({slot: rest for message in messages for slot, (_, rest) in message.items()}, add)
+
+
+def _sum_over(messages: list[Terms], span: range) -> Any:
+    terms = {slot: lines.within(span) for message in messages for slot, (lines, _) in message.items()}
+    return fold(terms, operator.add).over(span)

@@ -1,0 +1,95 @@
+"""What travels between the processes of a cluster: parcels, and the tasks that open them."""
+
+import pickle
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from . import memory
+
+ALIGNMENT = 64
+APART = 4096  # Bytes from which an array travels beside the pickle, and is not copied into it.
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def serial_blas() -> AbstractContextManager[Any]:
+    """Keep BLAS to one thread, since tasks supply the threads."""
+    return _blas().limit(limits=1)
+
+
+class Parcel:
+    """Any value, which Dask can size correctly and which the scheduler passes on unopened.
+
+    Arrays come off the wire at any address. A parcel aligns them again, for the kernels' speed, and because NumPy
+    multiplies unaligned ones another way, which rounds otherwise.
+    """
+
+    def __init__(self, value: Any, packed: tuple[bytes, list[np.ndarray]] | None = None) -> None:
+        self._value, self._packed = value, packed
+
+    @classmethod
+    def sealed(cls, value: Any) -> "Parcel":
+        """Packed once, however often it is sent."""
+        return cls(None, _pack(value))
+
+    def open(self) -> Any:
+        if packed := self._packed:
+            head, buffers = packed
+            self._value, self._packed = pickle.loads(head, buffers=map(_aligned_copy, buffers)), None
+        return self._value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (None, self._packed or _pack(self._value))
+
+    def __sizeof__(self) -> int:
+        head, buffers = self._packed or _pack(self._value)
+        return len(head) + sum(map(len, buffers))
+
+
+def perform(call: Parcel, *inputs: Any) -> Parcel:
+    """Every task on a cluster."""
+    serial_blas()  # Left in force: an exported OPENBLAS_NUM_THREADS overrides the nanny's own limit.
+    memory.keep_small_arrays()
+    function, constants = call.open()
+    return Parcel(function([x.open() if isinstance(x, Parcel) else x for x in inputs], *constants))
+
+
+class Performer:
+    """A long-lived task, or actor, that performs calls on results which its worker holds."""
+
+    def perform(self, call: Parcel, common: Parcel, keys: Sequence[str]) -> Parcel:
+        from distributed import get_worker
+
+        return perform(call, common, *(get_worker().data[key] for key in keys))
+
+
+def pass_on(parcel: Parcel) -> Parcel:
+    return parcel
+
+
+def _pack(value: Any) -> tuple[bytes, list[np.ndarray]]:
+    buffers = []
+
+    def goes_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < APART:
+            return True
+        buffers.append(np.frombuffer(buffer.raw(), np.uint8))
+        return False
+
+    return cloudpickle.dumps(value, 5, goes_inside), buffers
+
+
+def _aligned_copy(buffer: np.ndarray) -> np.ndarray:
+    room = np.empty(len(buffer) + ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % ALIGNMENT :][: len(buffer)]
+    copy[:] = buffer
+    return copy
