@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from qmc_dask.data.levels import Levels
+from qmc_dask.factors import Factors
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers.loop import Outcome
 from qmc_dask.solvers.problem import Problem
@@ -32,7 +33,7 @@ class Destination(NamedTuple):
         has_room = not (self.path or problem.runner.is_cluster or problem.plan.streamed)
         is_joined = has_room or not schema.is_large(factors, problem.height)
         if is_joined:
-            factors = factors.converted(Blocks.joined)
+            factors = _joined(factors, problem.runner.is_cluster)
         contents = schema.flatten(data.row_ids, data.column_ids, factors, levels, description)
         if self.path:
             problem.pulse("saving")
@@ -40,6 +41,11 @@ class Destination(NamedTuple):
         if is_joined:
             return CompletedMatrix.of(data.row_ids, data.column_ids, factors, levels), description
         return schema.read(self.path, in_memory=False) if self.path else _in_temporary_folder(*contents)
+
+
+def _joined(factors: Factors, at_once: bool) -> Factors:
+    """One array at a time needs the least memory. On a cluster the rounds count for more, and one serves them all."""
+    return (factors.converted(Blocks.kept) if at_once else factors).converted(Blocks.joined)
 
 
 def _in_temporary_folder(values: dict[str, Any], meta: dict[str, Any]) -> tuple[CompletedMatrix, Description]:

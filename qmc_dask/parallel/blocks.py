@@ -115,19 +115,19 @@ class Blocks(Generic[T]):
         pairs = zip(self.layout.parts, results, strict=True)
         return self.holding(self.at(part, _kept_in, [result], label="keep") for part, result in pairs), results
 
-    def beside(self, value: R) -> "Blocks[R]":
-        """One value for every block, which stays on the workers for many rounds."""
-        shared = self.runner.share(value, len(self.layout.parts))
-        handles = [[self.at(part, _first, [shared], label="place")] for part in self.layout.parts]
-        return self.received(self.runner, self.layout, handles).view(_first)
-
     def appended(self, line: Any) -> "Blocks[T]":
         """Of arrays: with one more line at the end."""
         return replace(self, layout=self.layout.with_one_more_line()).view(_filled_up, self.spans, line)
 
     def collect(self) -> list[T]:
         """Bring every value to the driver."""
-        return [x for part in self.runner.fetch(self.per_part(list)) for values in part.values() for x in values]
+        (handles,) = self.kept().inputs.values()
+        return [
+            x
+            for part in self.runner.fetch([handle for (handle,) in handles])
+            for values in part.values()
+            for x in values
+        ]
 
     def joined(self) -> T:
         """Bring blocks of rows to the driver, as one."""
@@ -147,7 +147,7 @@ class Blocks(Generic[T]):
         if not self.runner.is_cluster:
             return self
         values = iter(self)
-        return self.read(self.runner, self.layout, lambda start, stop: partial(_first, [next(values)]))
+        return self.read(self.runner, self.layout, lambda start, stop: partial(_given, [], next(values)))
 
     def holding(self, handles: Iterable[Any]) -> "Blocks[Any]":
         """In this layout, from each part's result of `per_part` with `list`."""
@@ -235,7 +235,3 @@ def _filled_up(array: Any, span: range, line: Any) -> Any:
 
 def _given(inputs: list[Any], value: T) -> T:
     return value
-
-
-def _first(values: list[T]) -> T:
-    return values[0]

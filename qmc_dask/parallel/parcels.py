@@ -1,9 +1,12 @@
 """What travels between the processes of a cluster: parcels, and the tasks that open them."""
 
+import asyncio
+import math
 import pickle
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import cloudpickle
@@ -13,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 from . import memory
 
 ALIGNMENT = 64
+BRIEF = 0.02  # Seconds.
 APART = 4096  # Bytes from which an array travels beside the pickle, and is not copied into it.
 
 
@@ -66,10 +70,16 @@ def perform(call: Parcel, *inputs: Any) -> Parcel:
 class Performer:
     """A long-lived task, or actor, that performs calls on results which its worker holds."""
 
-    def perform(self, call: Parcel, common: Parcel, keys: Sequence[str]) -> Parcel:
+    seconds = math.inf  # That the last call took.
+
+    async def perform(self, call: Parcel, common: Parcel, keys: Sequence[str]) -> Parcel:
+        """A brief call is spared the trip to a thread. A long one would hold up the worker's heartbeat."""
         from distributed import get_worker
 
-        return perform(call, common, *(get_worker().data[key] for key in keys))
+        run, began = partial(perform, call, common, *(get_worker().data[key] for key in keys)), time.monotonic()
+        result = run() if self.seconds < BRIEF else await asyncio.to_thread(run)
+        self.seconds = time.monotonic() - began
+        return result
 
 
 def pass_on(parcel: Parcel) -> Parcel:

@@ -126,13 +126,12 @@ class ClusterRunner(Runner):
     def fetch(self, handles: Sequence[Handle]) -> list[Any]:
         self._send()
         futures = [handle.future for handle in handles]
-        try:
-            parcels = self.watch.wait(partial(self.client.gather, futures, direct=self._is_direct), self._homes)
-        except BaseException:
-            for future in futures:  # That ends the thread which waits for them.
-                future.release()
-            raise
-        return [parcel.open() for parcel in parcels]
+        is_direct = self._is_direct
+
+        async def gather() -> Any:
+            return await self.client.gather(futures, direct=is_direct, asynchronous=True)
+
+        return [parcel.open() for parcel in self.watch.wait(gather, self._homes)]
 
     def ask(self, requests: Sequence[Request], common: Any) -> list[Any] | None:
         """Through a long-lived task on each worker. After any mishap, plain tasks recover or give the error."""
@@ -153,7 +152,7 @@ class ClusterRunner(Runner):
 
         with suppress(OSError, WorkLost):
             if self._has_performers(homes):
-                answers = self.watch.wait(partial(self.client.sync, ask_all), homes, needs_all=True)
+                answers = self.watch.wait(ask_all, homes, needs_all=True)
                 if all(answer["status"] == "OK" for answer in answers):
                     return [answer["result"].open() for answer in answers]
         return None

@@ -1,5 +1,7 @@
 """Waiting on a cluster. Whatever holds it up is named, and is borne only for so long."""
 
+import asyncio
+import inspect
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -52,17 +54,20 @@ class Watch:
             time.sleep(TICK / 2)
         return workers
 
-    def wait(self, call: Callable[[], R], homes: Collection[str] = (), needs_all: bool = False) -> R:
-        """Make a call that blocks, for work that is pinned to these homes."""
+    def wait(self, call: Callable[[], Any], homes: Collection[str] = (), needs_all: bool = False) -> Any:
+        """Make a call that blocks, or await a coroutine function, for work that is pinned to these homes."""
         import distributed
 
-        calling, troubles = _in_background(call), dict[tuple[str, Any], float]()
-        while not wait([calling], TICK).done:
-            workers = self.workers()
-            troubles = self._check_health(workers, troubles)
-            # Dask never reschedules a pinned task if, when it lost its worker, no other could take it.
-            if (gone := set(homes) - set(workers)) and (needs_all or self._has_stranded_tasks()):
-                raise WorkLost(f"The worker {min(gone)} has gone.")
+        calling, troubles = self._start(call), dict[tuple[str, Any], float]()
+        try:
+            while not wait([calling], TICK).done:
+                workers = self.workers()
+                troubles = self._check_health(workers, troubles)
+                # Dask never reschedules a pinned task if, when it lost its worker, no other could take it.
+                if (gone := set(homes) - set(workers)) and (needs_all or self._has_stranded_tasks()):
+                    raise WorkLost(f"The worker {min(gone)} has gone.")
+        finally:
+            calling.cancel()
         try:
             return calling.result()
         except distributed.KilledWorker as error:
@@ -79,6 +84,13 @@ class Watch:
             self._said.add(trouble)
             say(f"{trouble} Waiting up to {self.patience:g} s.", True)
         self.on_trouble(trouble)
+
+    def _start(self, call: Callable[[], Any]) -> "Future[Any]":
+        if not inspect.iscoroutinefunction(call):
+            return _in_background(call)
+        if self.client.status != "running":
+            raise self._scheduler_lost()
+        return asyncio.run_coroutine_threadsafe(call(), self.client.loop.asyncio_loop)
 
     def _check_health(self, workers: dict[str, Any], before: dict[Any, float]) -> dict[Any, float]:
         """Each worker is paused, or else has its last heartbeat. Returns since when that has been so."""
@@ -112,6 +124,7 @@ def _count_stranded(dask_scheduler: Any) -> int:
 def _in_background(call: Callable[[], R]) -> "Future[R]":
     """In a thread that can be left behind, and that does not keep the program from ending."""
     future: Future[R] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:

@@ -34,8 +34,7 @@ def evaluate(problem: Problem, state: State, basis: Array, offset: float) -> tup
 
 def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = np.float32) -> "QuadraticModel":
     """Solve every row, and keep what Hessian products in `dtype` need. It takes one round."""
-    ridge, basis = _ridge(problem, state), pad(state.basis, dtype)
-    held_basis = problem.rows.beside(basis)
+    ridge = _ridge(problem, state)
     solved, (totals, gram) = problem.blocks.map_sum(
         _solve_with_derivatives, state.rows, state.link, state.offset, ridge, state.basis, exact, dtype
     )
@@ -61,9 +60,8 @@ def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = n
         gradient_norm=gradient_norm,
         unit_gradient=pad(gradient / gradient_norm, dtype),
         refund=ridge.refund,
-        solutions=solved.field("solution"),
-        basis=basis,
-        held_basis=held_basis,
+        solved=solved,
+        basis=pad(state.basis, dtype),
         ridge_hessian=_padded_square(state.penalty * gram, dtype),
         inverse_gram=_padded_square(np.linalg.inv(gram + shift * np.eye(state.rank)), dtype),
         inverse_shares=(1 / shares).astype(dtype)[:, None],
@@ -84,9 +82,8 @@ class QuadraticModel:
 
     # For products and the preconditioner, padded and in their precision.
     refund: float
-    solutions: Blocks[Solution]
+    solved: Blocks["_Solved"]
     basis: Array
-    held_basis: Blocks[Array]  # So that a product need not send it.
     ridge_hessian: Array
     inverse_gram: Array
     inverse_shares: Array
@@ -112,9 +109,7 @@ class QuadraticModel:
 
     def hessian(self, vector: Array) -> Array:
         """Times a tangent vector. It takes one quick round."""
-        in_basis, in_offset = self.problem.blocks.quick_sum(
-            _product, self.solutions, self.refund, self.held_basis, vector
-        )
+        in_basis, in_offset = self.problem.blocks.quick_sum(_product, self.solved, self.refund, vector)
         in_basis = in_basis + vector[MATRIX] @ self.ridge_hessian
         return tangent(self.basis, in_basis, _if_offset_is_free(self.problem, in_offset))
 
@@ -140,6 +135,7 @@ def _padded_square(matrix: Array, dtype: type) -> Array:
 class _Solved(NamedTuple):
     rows: Array
     solution: Solution
+    basis: Array  # Padded. It stays beside the solution, so that a product need not send it.
 
 
 def _solve(
@@ -152,8 +148,8 @@ def _solve_with_derivatives(
     block: Block, rows: Array, link: Link, offset: float, ridge: Ridge, basis: Array, exact: bool, dtype: type
 ) -> tuple[_Solved, tuple[Totals, Array]]:
     rows, totals, solution = newton.solve_with_derivatives(block, link, offset, ridge, basis, rows, exact, dtype)
-    return _Solved(rows, solution), (totals, rows.T @ rows)
+    return _Solved(rows, solution, pad(basis, dtype)), (totals, rows.T @ rows)
 
 
-def _product(block: Block, solution: Solution, refund: float, basis: Array, vector: Array) -> tuple[Array, float]:
-    return newton.product(block, solution, refund, basis, vector[MATRIX], float(vector[OFFSET]))
+def _product(block: Block, solved: _Solved, refund: float, vector: Array) -> tuple[Array, float]:
+    return newton.product(block, solved.solution, refund, solved.basis, vector[MATRIX], float(vector[OFFSET]))
