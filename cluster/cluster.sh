@@ -8,8 +8,8 @@
 # FOLDER takes the scheduler file, certificates and logs. Every host must see it, and the `dask`
 # command, at the same paths. Settings come from the environment:
 #
-#   WORKERS   processes on each host, of one thread each (default: as many as this machine has cores)
-#   ADDRESS   by which the hosts reach this machine (default: its name)
+#   WORKERS   processes on each host, which share its cores (default: 1)
+#   ADDRESS   by which the hosts reach this machine (default: the one from which ssh reaches the first)
 #   PORT      of the scheduler (default: 8786)
 #   REMOTE    runs a command line on a host (default: ssh)
 set -euo pipefail
@@ -36,7 +36,9 @@ if (($#)); then
     "$(dirname "$0")/certificates.sh" "$folder/tls"
     tls=(--tls-ca-file "$folder/tls/ca.pem" --tls-cert "$folder/tls/cert.pem" --tls-key "$folder/tls/key.pem")
     shared+=(--protocol tls "${tls[@]}")
-    address=${ADDRESS:-$(hostname)}
+    # This machine's own name will not do: on Debian it stands for 127.0.1.1.
+    address=${ADDRESS:-$(${REMOTE:-ssh} "$1" 'echo "${SSH_CLIENT%% *}"')}
+    : "${address:?Set ADDRESS to the address by which the hosts reach this machine.}"
 else
     tls=()
     address=127.0.0.1
@@ -51,8 +53,7 @@ until [[ -s $folder/scheduler.json ]]; do
     sleep 0.2
 done
 
-worker=("$dask" worker "${shared[@]}" --nthreads 1 --death-timeout 60)
-worker+=(--nworkers "${WORKERS:-$(getconf _NPROCESSORS_ONLN)}")
+worker=("$dask" worker "${shared[@]}" --nworkers "${WORKERS:-1}" --death-timeout 60)
 if (($#)); then
     for host; do
         line="nohup $(printf '%q ' "${worker[@]}") > $(printf %q "$folder/$host.log") 2>&1 < /dev/null &"

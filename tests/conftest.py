@@ -10,8 +10,10 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 import qmc_dask
+from benchmarks.processes import Processes, wait_until
 from qmc_dask import synthetic
 from qmc_dask.cli import main
+from qmc_dask.parallel.clusters import connect
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +21,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 QUICK = "--solver", "variational", "--rank", "2"
+LONG = {"solver": "variational", "rank": 2, "max_iter": 40, "tol": 0.0}
 SOLVERS = {
     "variational": qmc_dask.Variational(),
     "gibbs": qmc_dask.Gibbs(draws=24),
@@ -42,6 +45,23 @@ def generated():
 @pytest.fixture(scope="session")
 def parts(generated):
     return generated.data.split(0.15)
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Sizes at which small data is treated as large: columns in blocks, tasks at the store, and lazy models."""
+    for name, size in {
+        "solvers.problem.MANY": 50,
+        "solvers.problem.COLUMN_BLOCK": 24,
+        "solvers.fields.FEW_LINES": 50,
+        "parallel.storing.FEW_LINES": 50,
+        "data.schema.FEW_LINES": 50,
+        "store.arrays.CHUNK_LINES": 48,
+        "store.arrays.CHUNK_STRINGS": 48,
+        "model.schema.LARGE": 5000,
+        "ingestion.merge.ID_RUN": 50,
+    }.items():
+        monkeypatch.setattr(f"qmc_dask.{name}", size)
 
 
 @pytest.fixture
@@ -90,6 +110,35 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("Set QMC_DASK_DATA to the folder of real data sets.")
     return folder
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory, parts):
+    return parts[0].save(tmp_path_factory.mktemp("data") / "data.zarr")
+
+
+@pytest.fixture(scope="module")
+def direct(store):
+    return qmc_dask.fit(store, threads=2, **LONG)
+
+
+@pytest.fixture(scope="module")
+def processes(tmp_path_factory, direct):
+    with Processes(tmp_path_factory.mktemp("cluster")) as started:
+        yield started
+
+
+@pytest.fixture
+def client(processes):
+    """Of a cluster with exactly two workers, whatever the test before did to it."""
+    processes.kill(*processes.workers[2:])
+    while len(processes.workers) < 2:
+        processes.add_worker()
+    with connect(processes.address) as connected, connected.as_current():
+        wait_until(
+            lambda: set(connected.run(os.getpid, on_error="ignore").values()) == {w.pid for w in processes.workers}
+        )
+        yield connected
 
 
 def triples(data):

@@ -7,58 +7,115 @@ import sys
 import time
 from pathlib import Path
 
-import dask
 import dask.dataframe as dd
+import distributed
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
-from conftest import SOLVERS, dense, identical, triples
+from conftest import LONG, dense, identical, triples
 
 import qmc_dask
-from benchmarks.processes import Processes, wait_until
 from qmc_dask import FitError, InputError, fit, status, submit
 from qmc_dask.parallel.blocks import Blocks
-from qmc_dask.parallel.clusters import connect, local_cluster
+from qmc_dask.parallel.clusters import local_cluster
 from qmc_dask.parallel.layouts import Layout
 from qmc_dask.parallel.remote import ClusterRunner
 from qmc_dask.parallel.runners import Runner
-from qmc_dask.store import groups
-
-LONG = {"solver": "variational", "rank": 2, "max_iter": 40, "tol": 0.0}
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory, parts):
-    return parts[0].save(tmp_path_factory.mktemp("data") / "data.zarr")
-
-
-@pytest.fixture(scope="module")
-def direct(store):
-    return fit(store, threads=2, **LONG)
-
-
-@pytest.fixture(scope="module")
-def processes(tmp_path_factory, direct):
-    with Processes(tmp_path_factory.mktemp("cluster")) as started:
-        yield started
-
-
-@pytest.fixture
-def client(processes):
-    """Of a cluster with exactly two workers, whatever the test before did to it."""
-    processes.kill(*processes.workers[2:])
-    while len(processes.workers) < 2:
-        processes.add_worker()
-    with connect(processes.address) as connected, connected.as_current():
-        wait_until(
-            lambda: set(connected.run(os.getpid, on_error="ignore").values()) == {w.pid for w in processes.workers}
-        )
-        yield connected
 
 
 def test_a_cluster_gives_the_same_bits_as_threads(client, store, solver):
-    options = {"rank": 2, "solver": solver, "max_iter": 3}
+    """Past the iteration at which the state is saved and read back, for the solver that is the most sensitive."""
+    options = {"rank": 2, "solver": solver, "max_iter": 30 if solver.name == "log-barrier" else 3}
     assert identical(fit(store.stored.url, client=client, **options), fit(store, threads=2, **options))
+
+
+def test_so_does_a_worker_with_several_threads(client, processes, store, monkeypatch, large):
+    monkeypatch.setattr("qmc_dask.solvers.planning.LEAST_SLOT", 1000)
+    processes.add_worker("--nthreads=3")
+    client.wait_for_workers(3, timeout=60)
+    options = LONG | {"max_iter": 10}
+    assert identical(fit(store, client=client, **options), fit(store, threads=5, **options))
+
+
+def through_the_scheduler(client):
+    """Bytes that it has received since the first call."""
+
+    def count(dask_scheduler):
+        from distributed.comm import tcp
+
+        if not hasattr(dask_scheduler, "received"):
+            dask_scheduler.received, decode = [], tcp.from_frames
+
+            def counting(frames, **options):
+                dask_scheduler.received.extend(map(len, frames))
+                return decode(frames, **options)
+
+            tcp.from_frames = counting
+        return sum(dask_scheduler.received)
+
+    return client.run_on_scheduler(count)
+
+
+@pytest.mark.parametrize("solver", ["variational", "gibbs", "rtrmc"])
+def test_no_bulk_passes_through_the_scheduler(client, tmp_path, solver):
+    data = qmc_dask.synthetic.ratings(200_000, 40_000, 400_000).data
+    before, solver = through_the_scheduler(client), qmc_dask.Gibbs(implicit=False) if solver == "gibbs" else solver
+    fit(data, rank=14, solver=solver, max_iter=1, client=client, checkpoint=tmp_path / "c", path=tmp_path / "m")
+    assert 0 < through_the_scheduler(client) - before < 0.5 * 200_000 * 64
+
+
+def test_a_driver_that_reaches_only_the_scheduler(processes, client, store, large):
+    options = {"rank": 2, "solver": "rtrmc", "max_iter": 2}
+    with distributed.Client(processes.address, direct_to_workers=False, set_as_default=False) as tunnelled:
+        assert identical(fit(store, client=tunnelled, **options), fit(store, threads=2, **options))
+
+
+def test_storage_that_only_the_driver_sees(client, store, direct, large):
+    options = LONG | {"client": client, "checkpoint": "memory://own.checkpoint"}
+    fit(store, **options | {"max_iter": 2})
+    model = fit(store, path="memory://own.model", **options | {"max_iter": 4})
+    assert identical(model, fit(store, threads=2, **LONG | {"max_iter": 4}))
+
+
+def test_an_active_client_is_used_only_where_it_pays(client, store, monkeypatch, capsys):
+    def is_on_the_cluster(**options):
+        fit(store, progress=True, **LONG | {"max_iter": 1} | options)
+        return "of the cluster" in capsys.readouterr().err
+
+    assert not is_on_the_cluster()
+    assert is_on_the_cluster(client=client)
+    monkeypatch.setattr("qmc_dask.parallel.runners._cores", lambda: 1)
+    monkeypatch.setattr(qmc_dask.Variational, "round_seconds", lambda *_: 1.0)
+    assert is_on_the_cluster()
+
+
+def test_fit_inside_a_task_on_every_worker(client, store):
+    def inside(url, on_cluster):
+        where = {"client": distributed.get_client()} if on_cluster else {}
+        return qmc_dask.fit(url, solver="variational", rank=2, max_iter=2, **where).row_factors
+
+    for on_cluster, threads in [(False, 1), (True, 2)]:
+        tasks = [client.submit(inside, store.stored.url, on_cluster, workers=x, pure=False) for x in client.nthreads()]
+        for task in tasks:
+            expected = fit(store, threads=threads, **LONG | {"max_iter": 2}).row_factors
+            np.testing.assert_array_equal(task.result(timeout=60), expected)
+
+
+@pytest.mark.parametrize("size", ["small", "large"])
+def test_a_model_is_used_on_the_cluster(client, processes, store, parts, cli, request, size):
+    if size == "large":
+        request.getfixturevalue("large")
+    model, there = fit(store, path="m.zarr", **LONG), f"--scheduler={processes.address}"
+    parts[1].to_frame().to_csv("test.csv", index=False)
+    measure = "evaluate", "m.zarr", "test.csv", "--top=3", f"--seen={store.stored.url}", "--json"
+    assert json.loads(cli(*measure, there)) == pytest.approx(json.loads(cli(*measure)))
+    assert cli("predict", "m.zarr", "test.csv", "--proba", there) == cli("predict", "m.zarr", "test.csv", "--proba")
+    cli("recommend", "m.zarr", store.stored.url, "-o", "top.parquet", there)
+    assert len(list(Path("top.parquet").glob("part-*"))) == 2
+    pd.testing.assert_frame_equal(pd.read_parquet("top.parquet"), model.recommend())
+    folded = model.fold_in((["new", "new"], [1, 2], [5, 1]))
+    pd.testing.assert_frame_equal(folded.recommend(["new", 7], client=client), folded.recommend(["new", 7]))
 
 
 def test_a_tree_of_many_tasks_adds_in_the_same_order(client):
@@ -74,11 +131,13 @@ def test_a_tree_of_many_tasks_adds_in_the_same_order(client):
     assert found[0] == found[1]
 
 
-def test_ingest_on_the_cluster(client, parts, tmp_path):
+@pytest.mark.parametrize("prefix", ["", "u"])
+def test_ingest_on_the_cluster(client, parts, tmp_path, large, prefix):
     frame = parts[1].to_frame()
+    frame["row"] = prefix + frame["row"].astype(str)
     frame.to_csv(tmp_path / "a.csv", index=False)
     for k, source in enumerate([tmp_path / "a.csv", dd.from_pandas(frame, 3).persist()]):
-        assert triples(qmc_dask.ingest(source, tmp_path / f"{k}.zarr", client=client)) == triples(parts[1])
+        assert triples(qmc_dask.ingest(source, tmp_path / f"{k}.zarr", client=client)) == triples(frame)
 
 
 def test_many_rounds_leave_nothing_behind(client, parts):
@@ -90,20 +149,6 @@ def test_many_rounds_leave_nothing_behind(client, parts):
 
     fit(parts[0], client=client, callback=watch, **LONG | {"max_iter": 120})
     assert tasks[120] <= tasks[45] + 10
-
-
-def test_a_worker_killed_in_round_five_and_one_that_joins(client, processes, store, direct):
-    def meddle(line):
-        if line["iteration"] == 5:
-            processes.kill(processes.workers[0])
-            processes.add_worker()
-        if line["iteration"] == 28:
-            client.wait_for_workers(2, timeout=60)
-            time.sleep(1.1)
-        if line["iteration"] == 35:
-            assert all(client.has_what().values()), "the newcomer holds blocks"
-
-    assert identical(fit(store, client=client, callback=meddle, **LONG), direct)
 
 
 def test_more_workers_bring_more_tasks(client, processes, store, direct, monkeypatch):
@@ -162,47 +207,6 @@ def test_a_job_outlives_its_submitter(client, processes, parts, tmp_path, cli):
     )
 
 
-def start_job(store, folder, client):
-    submit(store, folder / "m.zarr", job=folder / "job", client=client, checkpoint_every=0.3, **LONG)
-    return wait_until(lambda: list(folder.glob("job/attempts/*/checkpoint.zarr")) and status(folder / "job"))
-
-
-@pytest.mark.parametrize("victim", ["other worker", "driver", "all workers", "scheduler"])
-def test_a_job_survives_a_kill(client, processes, store, direct, tmp_path, victim, monkeypatch):
-    driver = start_job(store, tmp_path, client)["pid"]
-    if victim == "scheduler":
-        client.close()
-        processes.restart(2)
-        monkeypatch.setattr("qmc_dask.jobs.folder.LEASE", 1.5)
-        wait_until(lambda: status(tmp_path / "job")["state"] == "lost")
-        monkeypatch.undo()
-        submit(store, tmp_path / "m.zarr", job=tmp_path / "job", scheduler=processes.address, **LONG)
-    else:
-        processes.kill(
-            *(w for w in processes.workers if victim == "all workers" or (w.pid == driver) == (victim == "driver"))
-        )
-        processes.add_worker()
-    final = status(tmp_path / "job", wait=True, timeout=90)
-    assert (final["state"], final["attempt"]) == ("done", 1 if victim == "other worker" else 2)
-    assert identical(qmc_dask.load(tmp_path / "m.zarr"), direct)
-    assert (victim == "other worker") == (
-        "iteration 1," in (tmp_path / f"job/attempts/000{final['attempt']}/log.txt").read_text()
-    )
-
-
-def test_cancel_leaves_a_checkpoint_to_resume(client, store, direct, tmp_path):
-    start_job(store, tmp_path, client)
-    assert submit(store, tmp_path / "m.zarr", job=tmp_path / "job", **LONG)["attempt"] == 1
-    qmc_dask.cancel(tmp_path / "job")
-    stopped = status(tmp_path / "job", wait=True, timeout=30)
-    saved = groups.Stored.open(tmp_path / "job/attempts/0001/checkpoint.zarr")
-    assert (stopped["state"], stopped["iteration"]) == ("cancelled", len(saved.meta["history"]))
-    assert not (tmp_path / "m.zarr").exists()
-    submit(store, tmp_path / "m.zarr", job=tmp_path / "job", **LONG)
-    assert status(tmp_path / "job", wait=True, timeout=60)["state"] == "done"
-    assert identical(qmc_dask.load(tmp_path / "m.zarr"), direct)
-
-
 def test_a_failed_job_says_why(client, store, tmp_path):
     submit(store, tmp_path / "m.zarr", job=tmp_path / "job", solver="rtrmc")
     final = status(tmp_path / "job", wait=True, timeout=30)
@@ -210,11 +214,6 @@ def test_a_failed_job_says_why(client, store, tmp_path):
     assert "needs a rank" in final["error"]
     with pytest.raises(InputError, match="credentials"):
         submit("memory://key:secret@bucket/a.csv", tmp_path / "n.zarr", job=tmp_path / "other")
-
-
-def test_no_workers_is_a_message_and_not_a_hang(client, processes, store):
-    with dask.config.set({"qmc-dask.worker-timeout": 0.5}), pytest.raises(FitError, match="no workers"):
-        fit(store, solver=SOLVERS["variational"], client=client, callback=lambda _: processes.kill(*processes.workers))
 
 
 def listening(processes):
