@@ -1,11 +1,13 @@
 """A cost model of the variational solver on clusters: checked with a few workers, and extended to many.
 
-With W single-threaded workers, an iteration is one round. Every worker receives the columns' means,
-variances and scales, and sends their gradients and spreads, through a tree that adds eight at a time.
+With W workers of T threads, each worker has one task over the observations. It receives the columns' means, variances
+and scales, and sends their gradients and curvatures, through a tree that adds eight at a time. Netflix-shaped ratings
+have so few columns that one task updates them all.
 """
 
 import itertools
 import math
+import os
 import time
 
 import click
@@ -17,33 +19,34 @@ from qmc_dask import synthetic
 from qmc_dask.kernels.vectors import padded
 from qmc_dask.parallel.blocks import FAN_IN
 from qmc_dask.parallel.clusters import local_cluster
+from qmc_dask.parallel.lines import Lines
 
-from .harness import SHAPES, out_option, report
+from .harness import SHAPES, median_time, out_option, report
 
 BANDWIDTH = 1.25e9  # Bytes a second of the network that is assumed: 10 Gbit/s.
-COLUMNS, RANK = 4_000, 30
+COLUMNS, RANK = SHAPES[10**8][1], 30
+VECTOR = 4 * padded(RANK + 2, np.float32)
+DOWN, UP = COLUMNS * (2 * VECTOR + 4), COLUMNS * (VECTOR + 4)  # Bytes that a worker receives, and sends.
+CHECKED = [(2, 1), (2, 4), (4, 1), (4, 4), (8, 1), (8, 4), (16, 1), (16, 2)]
+SOLVER = {"solver": qmc_dask.Variational(implicit=False, scales=False), "rank": RANK, "tol": 0.0}
 
 
-def message_bytes(columns, rank):
-    """What a worker receives, and what it sends."""
-    vector = 4 * padded(rank + 2, np.float32)
-    return columns * (2 * vector + 4), columns * (vector + 4)
+def tree(workers):
+    """How many results each level adds up, from the workers' own to the few that the columns' task gets."""
+    return [workers] if workers <= FAN_IN else [workers, *tree(math.ceil(workers / FAN_IN))]
 
 
 def tasks(workers):
-    """Three for each worker, a broadcast if they are many, and the tree."""
-    count, level = 3 * workers + (workers > 4), workers
-    while level > FAN_IN:
-        level = math.ceil(level / FAN_IN)
-        count += level
-    return count
+    """Three for each worker, the tree, and five for the columns."""
+    return 2 * workers + sum(tree(workers)) + 5
 
 
-def measure(data, workers):
+def measure(data, workers, threads):
     """Iterations on so little data that nearly all their cost is coordination.
 
     Workers that outnumber the cores inflate the wall time, but not the processor time of this process, which
-    holds the scheduler and the driver. That is the part which more machines cannot share.
+    holds the scheduler and the driver. That is the part which more machines cannot share. What it spends on idle
+    workers' heartbeats meanwhile is taken off.
     """
     marks = []
 
@@ -51,21 +54,21 @@ def measure(data, workers):
         ran = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
         marks.append((line["seconds"], time.process_time(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent, ran))
 
-    with local_cluster(workers, memory_limit=0) as client:
-        qmc_dask.fit(data, solver=qmc_dask.Variational(implicit=False), rank=RANK, max_iter=24, tol=0.0, callback=mark)
+    with local_cluster(workers, threads, memory_limit=0) as client:
+        qmc_dask.fit(data, max_iter=20, client=client, callback=mark, **SOLVER)
+        before = time.process_time()
+        time.sleep(2)
+        idle = (time.process_time() - before) / 2
     seconds, central, sent, ran = np.median(np.diff(marks[6:], axis=0), axis=0)
-    down, up = message_bytes(COLUMNS, RANK)
-    # Messages between the driver and a worker pass through the scheduler, and so cross the network twice.
-    to_driver = workers if workers <= FAN_IN else math.ceil(workers / FAN_IN)
-    expected = (workers + 1) * down + (workers + to_driver) * up
     return {
         "workers": workers,
+        "threads": threads,
         "seconds": seconds,
-        "scheduler and driver": central,
+        "scheduler and driver": central - idle * seconds,
         "tasks": ran,
         "model's tasks": tasks(workers),
         "MB": sent / 1e6,
-        "model's MB": expected / 1e6,
+        "model's MB": (workers - 1) * (DOWN + UP) / 1e6,
     }
 
 
@@ -76,45 +79,54 @@ def steadiness(data):
     def mark(line):
         times.append(line["seconds"])
         if line["iteration"] in (99, 499):
-            memory = psutil.Process().memory_info().rss + sum(
-                client.run(lambda: psutil.Process().memory_info().rss).values()
-            )
-            held = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+            processes = [psutil.Process(), *map(psutil.Process, client.run(os.getpid).values())]
             lines.append(
                 {
                     "round": line["iteration"],
                     "seconds": np.median(np.diff(times[-50:])),
-                    "MB in all": memory / 1e6,
-                    "tasks": held,
+                    "MB in all": sum(process.memory_info().rss for process in processes) / 1e6,
+                    "tasks": client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)),
                 }
             )
 
     with local_cluster(2) as client:
-        qmc_dask.fit(data, solver="variational", rank=6, max_iter=500, tol=0.0, callback=mark)
+        qmc_dask.fit(data, solver="variational", rank=6, max_iter=500, tol=0.0, client=client, callback=mark)
     return lines
+
+
+def iteration(data):
+    """Seconds on one thread."""
+    history = qmc_dask.fit(data, max_iter=8, threads=1, **SOLVER).history
+    return np.median(np.diff([line["seconds"] for line in history]))
 
 
 @click.command(help=__doc__)
 @out_option
 def main(out):
-    small = synthetic.ratings(4_000, COLUMNS, 100_000).data
     report(out, "costs-steadiness", steadiness(synthetic.ratings(600, 300, 20_000).data))
-    table = report(out, "costs-measured", [measure(small, workers) for workers in (2, 4, 8, 16)])
-    per_task = np.polyfit(table["tasks"], table["scheduler and driver"], 1)[0]
-    fixed = table["seconds"][0] - per_task * table["tasks"][0]  # Latency, and the driver's own step.
-    sample = synthetic.ratings(48_000, SHAPES[10**8][1], 10**7).data
-    history = qmc_dask.fit(sample, solver="variational", rank=RANK, max_iter=6, threads=1).history
-    per_rating, lines = np.median(np.diff([line["seconds"] for line in history])) / len(sample), []
-    for size, workers in itertools.product((10**8, 10**9), (2, 16, 64, 512)):
-        down, up = message_bytes(SHAPES[size][1], RANK)
-        # The broadcast doubles its holders at each hop, and each level of the tree receives up to eight results.
-        hops = down * (2 + math.log2(workers)) + up * min(workers, FAN_IN) * math.ceil(math.log(workers, FAN_IN))
+    small = synthetic.ratings(COLUMNS + 1, COLUMNS, 170_000).data
+    table = report(out, "costs-measured", [measure(small, *shape) for shape in CHECKED])
+    per_task, _ = np.polyfit(table["tasks"], table["scheduler and driver"], 1)
+    per_rating = iteration(sample := synthetic.ratings(96_000, COLUMNS, 2 * 10**7).data) / len(sample)
+    # All that a nearly empty iteration takes on two workers counts as serial: the columns' update, and the latency.
+    serial = table["seconds"][0] - per_task * table["tasks"][0]
+    terms = Lines(range(COLUMNS), np.ones((COLUMNS, UP // COLUMNS // 4), np.float32))
+    adding, lines = median_time(lambda: terms + terms), []
+    for size, (workers, threads) in itertools.product(
+        (10**8, 10**9, 10**10), [(2, 1), (4, 16), (16, 32), (32, 16), (128, 4)]
+    ):
+        # All workers fetch the columns from one. Each level of the tree fetches up to seven results, and adds them.
+        fetched = sum(min(level, FAN_IN) - 1 for level in tree(workers))
         parts = {
-            "kernels": per_rating * size / workers,
-            "network": hops / BANDWIDTH,
-            "coordination": fixed + per_task * tasks(workers),
+            "kernels": per_rating * size / (workers * threads),
+            "network": ((workers - 1) * DOWN + fetched * UP) / BANDWIDTH,
+            "adding": adding * (threads - 1 + fetched),
+            "scheduler": per_task * tasks(workers),
+            "serial": serial,
         }
-        lines.append({"ratings": size, "workers": workers} | parts | {"predicted seconds": sum(parts.values())})
+        seconds = sum(parts.values())
+        shape = {"ratings": size, "workers": workers, "threads": threads}
+        lines.append(shape | parts | {"predicted seconds": seconds, "efficiency": parts["kernels"] / seconds})
     report(out, "costs-predicted", lines)
 
 

@@ -13,8 +13,9 @@ import pandas as pd
 
 import qmc_dask
 from qmc_dask import synthetic
-from qmc_dask.parallel import blocks, runners
+from qmc_dask.parallel import blocks
 from qmc_dask.parallel.clusters import local_cluster
+from qmc_dask.parallel.remote import ClusterRunner
 
 from .harness import figure, fresh, out_option, peak_mb, report
 
@@ -26,19 +27,22 @@ class Stopwatch:
 
     def __init__(self, client):
         self.marks, self.waits, self.tasks, self.passes = [], [], [], []
-        blocks.Blocks._graph = self._counting(blocks.Blocks._graph)
-        runner = runners.ClusterRunner if client else runners.Runner
-        for name in ("submit", "fetch"):
-            setattr(runner, name, self._timing(getattr(runner, name), self.waits))
-        if not client:
-            for name in ("_map", "_sum", "_map_sum"):
-                setattr(blocks, name, self._timing(getattr(blocks, name), self.tasks))
+        blocks.Blocks._requests = self._counting(blocks.Blocks._requests)
+        if client:
+            for name in ("fetch", "ask"):
+                setattr(ClusterRunner, name, self._timing(getattr(ClusterRunner, name), self.waits))
+        else:
+            blocks.in_threads = self._timing(blocks.in_threads, self.waits)
+            blocks._one_block = self._timing(blocks._one_block, self.tasks)
 
     def __call__(self, line):
         self.marks.append(time.time())
 
     def shares(self, cores, stream):
-        """Seconds per iteration. Tasks are averaged over the cores, so waiting for the slowest counts as scheduler."""
+        """Seconds per iteration. Tasks are averaged over the cores, so waiting for the slowest counts as scheduler.
+
+        On a cluster so do RTRMC's quick rounds, which Dask does not time.
+        """
         spans = {"compute": self.tasks, "transfer": [], "waits": self.waits}
         for step in (step for task in stream for step in task["startstops"]):
             spans.setdefault(step["action"], []).append((step["start"], step["stop"]))
@@ -54,13 +58,19 @@ class Stopwatch:
             "driver": seconds - total["waits"],
         }
 
-    def _counting(self, make_graph):
+    def _counting(self, make_requests):
         """A pass is a round whose function takes a block of observations, and not only factors."""
 
-        def counting(of, function, *arguments):
+        def takes_a_block(term):
+            function = getattr(term, "function", None)
             if inspect.isfunction(function) and "block" in inspect.signature(function).parameters:
+                return True
+            return any(map(takes_a_block, getattr(term, "arguments", ())[:1]))
+
+        def counting(of, *arguments):
+            if takes_a_block(of.term):
                 self.passes.append(time.time())
-            return make_graph(of, function, *arguments)
+            return make_requests(of, *arguments)
 
         return counting
 

@@ -66,7 +66,7 @@ def saved(request, large, parts, tmp_path):
 def test_a_model_in_storage_answers_as_one_in_memory(saved, tmp_path, monkeypatch):
     path, train, test = saved
     new = train.head(40).assign(row="new")
-    pairs = test["row"].sample(frac=1, random_state=0).tolist() + ["new"], [*test["column"], 3]
+    pairs = [*test["row"].sample(frac=1, random_state=0), "new"], [*test["column"], 3]
 
     def answers(model):
         folded = model.fold_in(new)
@@ -151,7 +151,7 @@ def test_results_go_into_a_folder_whole_and_in_order(cli, small_model, monkeypat
 
 
 def test_a_raw_file_resumes_on_other_threads(cli, parts, monkeypatch):
-    monkeypatch.setattr("qmc_dask.ingestion.merge.MEMORY_CHUNK", 3000)
+    monkeypatch.setattr("qmc_dask.ingestion.merge.MEMORY_CHUNK", 3500)
     frame = parts[0].to_frame()
     frame.to_csv("a.csv", index=False)
     assert qmc_dask.ingest("a.csv", threads=2).chunk_rows != qmc_dask.ingest("a.csv", threads=3).chunk_rows

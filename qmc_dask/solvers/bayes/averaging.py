@@ -28,7 +28,7 @@ class Chain(NamedTuple):
 
     def including_draw(self, change: Array, share: float) -> "Chain":
         """With the current draw, after this change of basis, given `share` of the averages."""
-        average = self.average.map(_including, self.draw, change, share)
+        average = self.average.view(_including, self.draw, change, share)  # The next draw's task works it out.
         old, new = self.average_prior, self.prior.in_basis(change)
         prior = new._replace(
             coefficients=_blend(old.coefficients, new.coefficients, share),

@@ -6,6 +6,7 @@ every factor over the draws, like a variational one.
 """
 
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -196,25 +197,23 @@ def _drawn(
 ) -> tuple[Chain, _Sums]:
     """One round, over blocks whose rows are the `own` side."""
     others, seed = over.exchange.pull(other.draw), int(rng.integers(2**62))
-    drawn, sums = over.blocks.map_sum(
-        _draw_block, own.draw, own.average, features, others, own.prior, link, seed, measure
+    precision, floor = pad(own.prior.precision, np.float32), 1 / own.prior.covariance.trace()
+    kept, sums = over.blocks.map_sum(
+        _draw_block, own.draw, own.average, features, others, own.prior, precision, floor, link, seed, measure
     )
-    return own._replace(draw=drawn), sums
+    return own._replace(draw=kept.view(itemgetter(0)), average=kept.view(itemgetter(1))), sums
 
 
 def _draw_block(
     block: Block, last: Draw, average: Posterior, features: Array, other: Draw,
-    prior: Prior, link: Link, seed: int, measure: bool,
-) -> tuple[Draw, _Sums]:  # fmt: skip
+    prior: Prior, precision: Array, floor: float, link: Link, seed: int, measure: bool,
+) -> tuple[tuple[Draw, Posterior], _Sums]:  # fmt: skip
     own, priors, terms = Draw(pad(last.factors, np.float32), last.scales.copy()), prior.at(features, block.counts), None
-    row_prior = RowPrior(
-        priors.means, pad(prior.precision, np.float32), prior.scale_shape, 1 / prior.covariance.trace()
-    )
+    row_prior = RowPrior(priors.means, precision, prior.scale_shape, floor)
     draw(block, link, own, row_prior, other.factors, other.scales if prior.has_scales else None, seed)
     if measure:
         scores = products.scores(own.factors, other.factors, block.rows, block.columns)
         row_inverse_noise = np.repeat(own.scales * np.float32(link.inverse_noise), block.counts)
         terms = links.threshold_terms(block, link, scores, row_inverse_noise * other.scales.take(block.columns))
-    return own, _Sums(
-        priors.moments(own.factors, own.scales), averaging.cross_moment(own, average, priors.counts), terms
-    )
+    cross = averaging.cross_moment(own, average, priors.counts)
+    return (own, average), _Sums(priors.moments(own.factors, own.scales), cross, terms)
