@@ -19,6 +19,7 @@ from qmc_dask import synthetic
 from qmc_dask.kernels.vectors import padded
 from qmc_dask.parallel.blocks import FAN_IN
 from qmc_dask.parallel.clusters import local_cluster
+from qmc_dask.parallel.layouts import neighbours
 from qmc_dask.parallel.lines import Lines
 
 from .harness import SHAPES, median_time, out_option, report
@@ -36,9 +37,14 @@ def tree(workers):
     return [workers] if workers <= FAN_IN else [workers, *tree(math.ceil(workers / FAN_IN))]
 
 
+def relays(workers):
+    """The workers that pass the columns on to their neighbours."""
+    return 0 if workers <= FAN_IN else len(neighbours(range(workers), math.isqrt(workers)))
+
+
 def tasks(workers):
-    """Three for each worker, the tree, and five for the columns."""
-    return 2 * workers + sum(tree(workers)) + 5
+    """Three for each worker, both trees, and five for the columns."""
+    return 2 * workers + sum(tree(workers)) + relays(workers) + 5
 
 
 def measure(data, workers, threads):
@@ -115,11 +121,12 @@ def main(out):
     for size, (workers, threads) in itertools.product(
         (10**8, 10**9, 10**10), [(2, 1), (4, 16), (16, 32), (32, 16), (128, 4)]
     ):
-        # All workers fetch the columns from one. Each level of the tree fetches up to seven results, and adds them.
+        # Copies of the columns leave one worker in turn. Each level of the tree fetches up to seven results.
+        sent = relays(workers) + workers / relays(workers) - 2 if relays(workers) else workers - 1
         fetched = sum(min(level, FAN_IN) - 1 for level in tree(workers))
         parts = {
             "kernels": per_rating * size / (workers * threads),
-            "network": ((workers - 1) * DOWN + fetched * UP) / BANDWIDTH,
+            "network": (sent * DOWN + fetched * UP) / BANDWIDTH,
             "adding": adding * (threads - 1 + fetched),
             "scheduler": per_task * tasks(workers),
             "serial": serial,

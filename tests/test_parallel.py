@@ -78,6 +78,13 @@ def test_an_exchange_pulls_and_pushes_what_is_touched(own, other, share):
 
 
 @given(layouts(), layouts())
+def test_a_small_side_reaches_every_block_whole(own, other):
+    exchange = Exchange.with_all(Blocks.of_spans(HERE, own), other)
+    for lines in exchange.pull(storing.spread(HERE, other, values())).collect():
+        np.testing.assert_array_equal(lines, values())
+
+
+@given(layouts(), layouts())
 def test_blocks_are_cut_anew_and_extended(old, new):
     blocks = recut(storing.spread(HERE, old, values()), new)
     assert [len(x) for x in blocks] == [len(span) for span in blocks.spans.collect()]

@@ -1,5 +1,6 @@
 """Moving lines between two layouts, from worker to worker. Each part is sent only those that it needs."""
 
+import math
 import operator
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
@@ -7,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .blocks import Blocks, Terms, merged, sums_in
-from .layouts import Layout, Part, fold
+from .blocks import FAN_IN, Blocks, Terms, merged, sums_in
+from .layouts import Layout, Part, fold, neighbours
 from .lines import Indices, Lines, pick
 from .records import add
 
@@ -29,16 +30,8 @@ class Exchange:
 
     def pull(self, values: Blocks[R]) -> Blocks[R]:
         """For each block, the lines that it touches of the other side's values."""
-        sources, inboxes = list(zip(values.layout.parts, _pieces(values), strict=True)), []
-        for k, part in enumerate(self.touched.layout.parts):
-            inboxes.append(
-                [
-                    held
-                    if self.touches_all or source.home == part.home
-                    else values.at(source, _marked, [held, self._marks[k]], label="pick")
-                    for source, held in sources
-                ]
-            )
+        pieces = _pieces(values)
+        inboxes = self._relayed(values, pieces) if self.touches_all else self._picked(values, pieces)
         return Blocks.received(values.runner, self.touched.layout, inboxes).view(_pick, self.touched)
 
     def push(self, results: Blocks[tuple[R, Any, Any]]) -> tuple[Blocks[R], Blocks[Any], Any]:
@@ -52,6 +45,27 @@ class Exchange:
         (total,) = results.runner.fetch([results.at(self.other.parts[0], _total, inboxes[0], label="total")])
         received = Blocks.received(results.runner, self.other, inboxes)
         return kept, received.view(_sum_over, received.spans), total
+
+    def _relayed(self, values: Blocks[Any], pieces: list[Any]) -> list[list[Any]]:
+        """All for every part. Many workers would queue at the source, so about √W fetch it and pass it on."""
+        parts = {part.first: part for part in self.touched.layout.parts}
+        if len(parts) <= FAN_IN:
+            return [pieces] * len(parts)
+        inboxes = []
+        for group in neighbours(list(parts), math.isqrt(len(parts))):
+            inboxes += [[values.at(parts[group[0]], _all_pieces, pieces, label="relay")]] * len(group)
+        return inboxes
+
+    def _picked(self, values: Blocks[Any], pieces: list[Any]) -> list[list[Any]]:
+        """Each source picks for each part on another worker what that part touches."""
+        sources = list(zip(values.layout.parts, pieces, strict=True))
+        return [
+            [
+                held if source.home == part.home else values.at(source, _marked, [held, self._marks[k]], label="pick")
+                for source, held in sources
+            ]
+            for k, part in enumerate(self.touched.layout.parts)
+        ]
 
     def _messages(self, results: Blocks[Any], sums: list[Any], target: Part) -> list[Any]:
         """A lone part leaves its slots' terms for the other side's blocks to add, which they do side by side."""
@@ -116,8 +130,12 @@ def _cut(inputs: list[list[Lines]], span: range) -> list[Lines]:
     return [piece.within(span) for piece in inputs[0]]
 
 
+def _all_pieces(messages: list[list[Lines]]) -> list[Lines]:
+    return [piece for message in messages for piece in message]
+
+
 def _pick(messages: list[list[Lines]], wanted: Indices) -> Any:
-    return pick([piece for message in messages for piece in message], wanted)
+    return pick(_all_pieces(messages), wanted)
 
 
 def _with_indices(result: tuple[Any, Any, Any], touched: Indices) -> tuple[Any, tuple[Lines, Any]]:
