@@ -82,8 +82,8 @@ def recovery(out):
     with tempfile.TemporaryDirectory() as folder:
         stores = [poster(seed, path=f"{folder}/{seed}.zarr") for seed in range(10)]
         runs = {"threads": [solve(*generated) for generated in stores]}
-        with local_cluster(2):
-            runs["two workers"] = [solve(*generated) for generated in stores]
+        with local_cluster(2) as client:
+            runs["two workers"] = [solve(*generated, client=client) for generated in stores]
         for where, results in runs.items():
             table = pd.DataFrame(results)
             lines.append({"problem": f"poster, {where}, ten seeds", **table.median(), "error": table["error"].max()})

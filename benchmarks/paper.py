@@ -164,7 +164,7 @@ def large(out, lam):
         data, truth = synthetic.quantized(10_000, 10_000, 10, p=0.05, path=f"{folder}/data.zarr")
         for solver in (qmc_dask.ProjectedGradient(), qmc_dask.LogBarrier(lam=lam)):
             with local_cluster(2) as client:
-                seconds, model = timed(qmc_dask.fit, data, rank=10, solver=solver, likelihood=likelihood)
+                seconds, model = timed(qmc_dask.fit, data, rank=10, solver=solver, likelihood=likelihood, client=client)
                 peak = max(peak_mb(), *client.run(peak_mb).values())
             error = truth.error(model.row_factors, model.column_factors) ** 2
             lines.append({"measure": solver.name, "seconds": seconds, "relative MSE": error, "peak_mb": peak})

@@ -184,10 +184,12 @@ def synthetic(peers, out):
                 best, lines = at_their_best(
                     list(climb("Spark ALS", rival(peer, "spark"), grid(rank=[32], l2=[0.02, 0.035, 0.05]), [10]))
                 )
-    with tempfile.TemporaryDirectory() as folder, local_cluster(2):
+    with tempfile.TemporaryDirectory() as folder, local_cluster(2) as client:
         stored = parts[0].save(f"{folder}/train.zarr")
-        qmc_dask.fit(stored, solver="variational", max_iter=2)
-        lines += climb("qmc_dask", variational(stored.stored.url, test), grid(rank=[14, 30]), range(3, 30), best, 3)
+        qmc_dask.fit(stored, solver="variational", max_iter=2, client=client)
+        lines += climb(
+            "qmc_dask", variational(stored.stored.url, test, client=client), grid(rank=[14, 30]), range(3, 30), best, 3
+        )
     report(out, "race-synthetic-runs", runs + [line | {"task": "cluster"} for line in lines])
     report(out, "race-synthetic", [*duels, duel(lines, "Spark ALS", best, "10M ratings, two workers")])
 

@@ -126,8 +126,8 @@ def main(out, rounds, seed):
         with Processes(root) as cluster:
             for turn, (name, (shape, options)) in itertools.product(range(rounds), FITS.items()):
                 source, options = f"{root}/{shape[0]}.csv", options | {"rank": 6, "tol": 0.0}
-                folder = f"{'s3://soak' if turn % 2 else root}/{name}-{turn}"
-                blows = ["storage stopped"] * (turn % 2) + rng.sample(BLOWS, len(BLOWS))
+                folder = f"{root if turn % 2 else 's3://soak'}/{name}-{turn}"
+                blows = ["storage stopped"] * locations.is_url(folder) + rng.sample(BLOWS, len(BLOWS))
                 events = run_job(source, folder, options, blows, cluster, storage, rng)
                 found, expected = qmc_dask.load(f"{folder}/model.zarr"), qmc_dask.fit(source, threads=2, **options)
                 same = all(

@@ -185,6 +185,7 @@ def test_evictions_leave_a_job_running_and_are_not_held_against_it(client, proce
         processes.add_worker()
         wait_until(partial(has_gained, attempt + 1))
         processes.kill(driver)
+    assert (job / "attempts/0001/log.txt").read_text().endswith("evicted\n")
     deaths = client.run_on_scheduler(
         lambda dask_scheduler: [x.suspicious for x in dask_scheduler.tasks.values() if "job" in x.key]
     )

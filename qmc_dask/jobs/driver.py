@@ -25,7 +25,7 @@ from qmc_dask.store.credentials import redact
 from qmc_dask.store.locations import is_location
 
 from . import settings
-from .folder import HEARTBEAT, Folder
+from .folder import EVICTED, HEARTBEAT, Folder
 
 
 class Stopped(Exception):
@@ -70,18 +70,20 @@ class Attempt:
         except Stopped:
             ending = {"state": self.stopping}
         except Exception as error:  # Dask would keep no trace of it.
-            if _is_leaving(runner.own_worker):
-                self._log("its worker is closing")
-                raise distributed.Reschedule from None
-            self._log(traceback.format_exc())
-            message = str(error) if isinstance(error, QMCError) else f"{type(error).__name__}: {error}"
-            ending = {"state": "lost" if isinstance(error, SchedulerLost) else "failed", "error": redact(message)}
+            ending = {"stage": EVICTED} if _is_leaving(runner.own_worker) else self._failure(error)
         finally:
             self.finished.set()
             heart.join()
-        self._log(ending["state"])
+        self._log(ending.get("state", EVICTED))
         self.report = {name: value for name, value in self.report.items() if name != "waiting"} | ending
         Setbacks().outlast(self._write)
+        if "state" not in ending:
+            raise distributed.Reschedule
+
+    def _failure(self, error: Exception) -> dict[str, str]:
+        self._log(traceback.format_exc())
+        message = str(error) if isinstance(error, QMCError) else f"{type(error).__name__}: {error}"
+        return {"state": "lost" if isinstance(error, SchedulerLost) else "failed", "error": redact(message)}
 
     def _work(self, runner: ClusterRunner) -> None:
         target, (reading, fitting) = self.job["model"], settings.decode(self.job["options"])

@@ -22,6 +22,7 @@ from qmc_dask.store.locations import Location
 VERSION = 1
 HEARTBEAT = 1.0  # Seconds between a driver's writes of its status.
 LEASE = 15.0  # Seconds of silence after which it counts as lost.
+EVICTED = "evicted"  # The last stage of an attempt whose worker was closed. Dask will start another.
 ACTIVE = ("queued", "running")
 
 
@@ -79,7 +80,7 @@ class Folder(NamedTuple):
         if report["key"] != submission["key"]:
             report = {"state": "queued", "updated": submission["time"]}
         if report["state"] == "running" and time.time() - report["updated"] > LEASE:
-            report["state"] = "lost"
+            report["state"] = "queued" if report["stage"] == EVICTED else "lost"
         if report["state"] in ("queued", "lost") and self.is_cancelled(submission["key"]):
             report["state"] = "cancelled"
         report.pop("key", None)

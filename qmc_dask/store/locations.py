@@ -108,9 +108,10 @@ def is_pipe(location: Location) -> bool:
 
 def names_in(url: str) -> list[str]:
     system, path = filesystem(url)
-    with accessing(url):  # `isdir` alone would take an outage for an absence.
-        inside = system.ls(path, detail=False) if system.isdir(path) or kind_of(url) == "directory" else []
-    return [name.rstrip("/").rpartition("/")[2] for name in inside]
+    with accessing(url), suppress(FileNotFoundError):  # Another process may remove it meanwhile.
+        if system.isdir(path) or kind_of(url) == "directory":  # `isdir` alone would take an outage for an absence.
+            return [name.rstrip("/").rpartition("/")[2] for name in system.ls(path, detail=False)]
+    return []
 
 
 def remove(url: str) -> None:
