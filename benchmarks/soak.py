@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 import os
 import random
 import tempfile
@@ -95,9 +96,18 @@ def run_job(source, folder, options, blows, cluster, storage, rng):
             raise click.ClickException(f"After {events}: {report['error']}")
         return report["state"] == "done" or (report["state"] == "running" and report["updated"] > since)
 
+    def expect(condition):
+        try:
+            wait_until(condition, HANG)
+        except TimeoutError:
+            report = qmc_dask.status(job)
+            log = locations.read_bytes(f"{job}/attempts/{report.get('attempt', 1):04}/log.txt") or b""
+            text = f"{(cluster.folder / 'cluster.log').read_text()[-8000:]}\n{log.decode()}"
+            raise click.ClickException(f"{text}\nIt hung after {events}: {report}") from None
+
     submit()
     for blow in blows:
-        wait_until(partial(is_at_work, time.time()), HANG)
+        expect(partial(is_at_work, time.time()))
         moment = "random" if locations.is_url(folder) else rng.choice(["random", "random", *MOMENTS])
         deadline = time.monotonic() + (rng.uniform(0, 4) if moment == "random" else 5)
         wait_until(lambda moment=moment, deadline=deadline: time.monotonic() > deadline or is_moment(folder, moment))
@@ -108,7 +118,7 @@ def run_job(source, folder, options, blows, cluster, storage, rng):
         if blow == "scheduler killed":
             submit()
         events += ["artefacts that opened, all whole"] * check_artefacts(folder)
-    wait_until(lambda: is_at_work(0) and qmc_dask.status(job)["state"] == "done", HANG)
+    expect(lambda: is_at_work(since=math.inf))
     return events
 
 

@@ -2,17 +2,24 @@
 
 import gc
 import pickle
+import shutil
+import signal
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from conftest import QUICK, dense, identical
+from fsspec.implementations.local import LocalFileSystem
 
 import qmc_dask
 from qmc_dask import StorageError, fit, load, synthetic
+from qmc_dask.errors import StorageOutage
+from qmc_dask.model import schema
 from qmc_dask.model.report import diagnose
+from qmc_dask.store import groups
 
 
 def chosen_ratings():
@@ -160,3 +167,62 @@ def test_a_raw_file_resumes_on_other_threads(cli, parts, monkeypatch):
     assert identical(load("m.zarr"), fit("a.csv", solver="variational", rank=2, threads=2, max_iter=4))
     frame.assign(value=frame["value"].to_numpy()[::-1]).to_csv("a.csv", index=False)
     assert "different data" in cli("fit", "a.csv", "n.zarr", *QUICK, "--checkpoint=c", "--threads=3", fails=True)
+
+
+def test_a_large_model_can_be_saved_over_itself(saved):
+    path, train, test = saved
+    folded = load(path).fold_in(train.head(40).assign(row="new"))
+    expected = folded.predict(test["row"], test["column"])
+    folded.save(path, force=True)
+    for model in (folded, load(path)):
+        np.testing.assert_array_equal(model.predict(test["row"], test["column"]), expected)
+
+
+def test_saving_gives_damage_no_sound_checksum(large, parts, tmp_path):
+    fit(parts[0], rank=2, solver="variational", max_iter=2, path=tmp_path / "m")
+    shutil.copy(*(next(tmp_path.glob(f"m/g*/factors.rows.means/c/{k}/0")) for k in (1, 2)))
+    with pytest.raises(StorageError, match="checksum"):
+        load(tmp_path / "m").save(tmp_path / "copy")
+
+
+def failing_once(monkeypatch, owner, name, call=1, before=lambda: None):
+    """An outage at that call of a function. Gives the list of its calls."""
+    usual, calls = getattr(owner, name), []
+
+    def function(*arguments, **options):
+        calls.append(arguments)
+        if len(calls) == call:
+            before()
+            raise StorageOutage("no answer")
+        return usual(*arguments, **options)
+
+    monkeypatch.setattr("qmc_dask.parallel.patience.PAUSE", 0)
+    monkeypatch.setattr(owner, name, function)
+    return calls
+
+
+@pytest.mark.parametrize(("owner", "name"), [(schema, "write"), (schema, "read"), (groups, "remove")])
+def test_an_outage_at_the_end_costs_no_iteration(large, parts, tmp_path, monkeypatch, owner, name):
+    steps, calls = (
+        failing_once(monkeypatch, qmc_dask.Variational, "step", call=0),
+        failing_once(monkeypatch, owner, name),
+    )
+    checkpoint = qmc_dask.Checkpoint(tmp_path / "c", every=0)
+    model = fit(parts[0], rank=2, solver="variational", max_iter=3, path=tmp_path / "m", checkpoint=checkpoint)
+    assert (len(steps), len(model.history), len(calls) > 1) == (3, 3, True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["c", "m"]
+
+
+def test_a_setback_does_not_swallow_an_interrupt(parts, tmp_path, monkeypatch):
+    failing_once(monkeypatch, qmc_dask.Variational, "step", call=2, before=partial(signal.raise_signal, signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        fit(parts[0], rank=2, solver="variational", checkpoint=tmp_path / "c")
+
+
+def test_a_folder_of_results_outlasts_an_outage_and_keeps_its_mode(small_model, monkeypatch):
+    Path("top").mkdir(0o700)
+    moves = failing_once(monkeypatch, LocalFileSystem, "mv", call=2)
+    small_model.write_recommendations("top/", seen=False)
+    assert len(moves) == 3
+    assert sorted(path.name for path in Path("top").iterdir()) == ["_SUCCESS", "part-00000.parquet"]
+    assert Path("top").stat().st_mode & 0o777 == 0o700

@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import distributed
@@ -61,7 +62,7 @@ class Attempt:
     def run(self, client: Any) -> None:
         runner = ClusterRunner(client, self.job["slots"])
         runner.on_trouble = self._on_trouble
-        self.client, self.setbacks = client, Setbacks(self._on_trouble)
+        self.runner, self.setbacks = runner, Setbacks(self._on_trouble)
         heart = threading.Thread(target=self._beat, daemon=True)
         heart.start()
         try:
@@ -159,7 +160,7 @@ class Attempt:
         self.setbacks.clear()
         with suppress(OSError):
             if not self.has_gained and groups.is_published(self._own("checkpoint.zarr")):
-                self.client.run_on_scheduler(_forgive, self.key)
+                self.runner.watch.wait(partial(self.runner.client.run_on_scheduler, _forgive, self.key))
                 self.has_gained = True
         return self._must_stop()
 

@@ -41,7 +41,9 @@ class Axis:
     @cached_property
     def ids(self) -> Array:
         if self.parent is None:
-            return np.asarray(self.index.table)
+            table = np.asarray(self.index.table)
+            table.flags.writeable = False
+            return table
         return ids.to_array(ids.concatenate([ids.from_array(self.parent.ids), ids.from_array(self.index.table)]))
 
     @property

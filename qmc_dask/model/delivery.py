@@ -4,11 +4,16 @@ import shutil
 import tempfile
 import weakref
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from qmc_dask.data.levels import Levels
 from qmc_dask.factors import Factors
+from qmc_dask.kernels.vectors import padded
 from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.parallel.patience import Setbacks
 from qmc_dask.solvers.loop import Outcome
 from qmc_dask.solvers.problem import Problem
 from qmc_dask.store.locations import Location
@@ -30,8 +35,9 @@ class Destination(NamedTuple):
         factors = outcome.factors.transposed() if data.labels.transposed else outcome.factors
         settings = settings | {"mean": data.tally.mean, "mean_weight": data.tally.mean_weight} | (self.notes or {})
         description = Description(outcome.history, outcome.converged, outcome.stop_reason, settings)
+        dtype = np.float32 if factors.is_bayesian else np.float64
         has_room = not (self.path or problem.runner.is_cluster or problem.plan.streamed)
-        is_joined = has_room or not schema.is_large(factors, problem.height)
+        is_joined = has_room or not schema.is_large((problem.height + 1, padded(factors.lanes, dtype)), dtype)
         if is_joined:
             factors = _joined(factors, problem.runner.is_cluster)
         contents = schema.flatten(data.row_ids, data.column_ids, factors, levels, description)
@@ -40,7 +46,10 @@ class Destination(NamedTuple):
             schema.write(self.path, *contents, self.force)
         if is_joined:
             return CompletedMatrix.of(data.row_ids, data.column_ids, factors, levels), description
-        return schema.read(self.path, in_memory=False) if self.path else _in_temporary_folder(*contents)
+        if not self.path:
+            return _in_temporary_folder(*contents)
+        # An outage must not reach the loop now, as it would write the model again.
+        return Setbacks().outlast(partial(schema.read, self.path, in_memory=False))
 
 
 def _joined(factors: Factors, at_once: bool) -> Factors:

@@ -19,7 +19,8 @@ from qmc_dask.kernels import assembly
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Forecast
 from qmc_dask.likelihoods.choice import family_of
-from qmc_dask.parallel.records import join_rows, map_leaves
+from qmc_dask.parallel.records import join_rows, leaves, map_leaves
+from qmc_dask.store.arrays import StoredArray
 
 from .axes import Axis
 
@@ -94,9 +95,14 @@ class CompletedMatrix:
         return self.base._replace(rows=self.rows.whole, columns=self.columns.whole)
 
     @property
+    def stored_arrays(self) -> list[StoredArray]:
+        """Those that are not in memory."""
+        arrays = [self.rows.root.index.table, self.columns.root.index.table, *leaves(self.base)]
+        return [array for array in arrays if isinstance(array, StoredArray)]
+
+    @property
     def folders(self) -> set[str]:
-        """Where any factors lie that are not in memory."""
-        return {side.means.folder for side in (self.base.rows, self.base.columns) if side.is_lazy}
+        return {array.folder for array in self.stored_arrays}
 
     def entries(self, rows: Array, columns: Array) -> Entries:
         """By position."""

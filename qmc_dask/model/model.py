@@ -20,6 +20,7 @@ from qmc_dask.parallel.choice import asked_for
 from qmc_dask.parallel.preflight import check_cluster
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.fields import Source
+from qmc_dask.store import groups, locations
 from qmc_dask.store.lazy import LazyArray
 from qmc_dask.store.locations import Location
 from qmc_dask.store.manifests import owner_of
@@ -321,6 +322,12 @@ class Model(Summarised):
 
     def save(self, path: Location, *, force: bool = False) -> None:
         """Write the model to a Zarr group. With `force`, replace an older model there."""
+        groups.check_target(path, "model", force)
+        if groups.is_published(url := locations.locate(path)):
+            replaced = groups.Stored.open(url).generation
+            for array in self.matrix.stored_arrays:
+                if array.folder.endswith(replaced):
+                    array.move_aside()
         schema.write(path, *self._flattened(), force)
 
     def _flattened(self) -> tuple[dict[str, Any], dict[str, Any]]:

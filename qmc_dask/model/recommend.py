@@ -24,11 +24,8 @@ from .ranking import Folded, Seen, SeenRows, SeenSoFar, best_columns, gains, hid
 from .results import Deliver
 
 BITS = 2**26  # Entries in one batch of rows; each takes a bit, to say whether it is ruled out.
-RESULTS, BATCHES = (
-    2**18,
-    64,
-)  # In one task, at most. On a cluster, whose tasks cost more, it is `ON_CLUSTER` times that.
-ON_CLUSTER = 4
+RESULTS, BATCHES = 2**18, 64  # In one task, at most.
+ON_CLUSTER = 4  # The factor on both where tasks cost more.
 
 
 class _Search(NamedTuple):
@@ -56,6 +53,7 @@ def recommend(
 ) -> Iterator[Any]:  # fmt: skip
     """See `Model.recommend`. The request is checked at once, and the work is done as batches are taken."""
     names = matrix.rows.tall_ids if rows is None else _names(rows)
+    # For the checks, the first row can stand for all.
     found = np.zeros(1, int) if rows is None else matrix.rows.find(ids.from_array(names))
     sources, n = _seen(matrix, so_far, seen, found, runner), _length(n, matrix.columns)
     if (found < 0).any():

@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 
 from qmc_dask.data import ids
 from qmc_dask.errors import InputError
+from qmc_dask.parallel.patience import Setbacks
 from qmc_dask.parallel.preflight import check_cluster
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.store import locations, outputs
-from qmc_dask.store.folders import FolderDraft
+from qmc_dask.store.folders import FolderDraft, holds_results
 from qmc_dask.store.locations import Location
 from qmc_dask.store.suffixes import PARQUET, WORKBOOKS, format_suffix
 
@@ -33,19 +34,23 @@ def as_it_is(batch: dict[str, Any]) -> dict[str, Any]:
 def write(
     batches: Callable[[Deliver], Iterable[Any]], path: Location | None, runner: Runner, force: bool, inputs: list[str]
 ) -> None:
-    """Into a folder of Parquet files if the path ends in a slash, or on a cluster if it names no other format."""
-    name = os.fspath(path or "")
-    is_parquet = bool(name) and not outputs.is_stream(locations.locate(name)) and format_suffix(name) in (*PARQUET, "")
-    if not (name.endswith("/") or (runner.is_cluster and is_parquet)):
+    if path is None or not _is_folder(os.fspath(path), runner):
         outputs.check_file(path, force, inputs)
         return write_batches(batches(as_it_is), path)
-    with FolderDraft(name, force, inputs) as draft:
+    with FolderDraft(path, force, inputs) as draft:
         check_cluster(runner, draft.marker)
         parts = list(batches(partial(_write_part, draft)))
         # Ids are whole numbers until one is text. Then the other parts are written again.
         schema = reduce(_with_text_of, (own for _, own in parts))
         recast = runner.each(_recast, ((url,) for url, own in parts if own != schema), draft, schema)
-        draft.publish([url if own == schema else next(recast) for url, own in parts])
+        files = [url if own == schema else next(recast) for url, own in parts]
+        Setbacks().outlast(partial(draft.publish, files))
+
+
+def _is_folder(name: str, runner: Runner) -> bool:
+    """It is if it ends in a slash or was one before; and on a cluster, unless it names another format."""
+    is_parquet = os.path.splitext(name)[1].lower() in (*PARQUET, "") and not outputs.is_stream(locations.locate(name))
+    return name.endswith("/") or (runner.is_cluster and is_parquet) or holds_results(name)
 
 
 def write_batches(batches: Iterable[dict[str, Any]], path: Location | None) -> None:

@@ -7,7 +7,6 @@ import numpy as np
 
 from qmc_dask.data.levels import Levels
 from qmc_dask.factors import Factors, Tall
-from qmc_dask.kernels.vectors import padded
 from qmc_dask.solvers import fields
 from qmc_dask.solvers.fields import Source
 from qmc_dask.solvers.schema import FACTORS
@@ -58,11 +57,10 @@ def read(path: Location, in_memory: bool) -> tuple[CompletedMatrix, Description]
     """All that has a line for each id of a large side is left in storage."""
     stored = Stored.open(path, "model")
     means = [stored.array(f"factors.{side}.means") for side in ("rows", "columns")]
-    large = [len(x) - 1 for x in means if x.size * x.dtype.itemsize > LARGE and not in_memory]
-    return restore(Source.of(stored, most_lines=min(large, default=math.inf) - 1), stored.meta)
+    large_ids = [len(x) - 1 for x in means if is_large(x.shape, x.dtype) and not in_memory]  # One line is for no id.
+    return restore(Source.of(stored, lazy_from=min(large_ids, default=math.inf)), stored.meta)
 
 
-def is_large(factors: Factors, height: int) -> bool:
-    """Whether a side of so many ids would be left in storage."""
-    dtype = np.float32 if factors.is_bayesian else np.float64
-    return (height + 1) * padded(factors.lanes, dtype) * np.dtype(dtype).itemsize > LARGE
+def is_large(shape: tuple[int, ...], dtype: Any) -> bool:
+    """Of a side's means."""
+    return math.prod(shape) * np.dtype(dtype).itemsize > LARGE

@@ -108,5 +108,6 @@ def _errors(
         for side, (means, variances, scales) in [(rest.rows, rows), (rest.columns, columns)]
     )
     entries = Entries(rest._replace(rows=row_side, columns=column_side), levels, block.rows, block.columns)
+    # The unknown ids' lines come last: the rows' in the last block, and the columns' among those that are touched.
     known = (entries.rows < shape[0] - block.first) & (block.columns < bisect_left(touched, shape[1]))
     return Errors.of(entries, block.observed, block.given_weights, known)

@@ -12,11 +12,12 @@ from qmc_dask.errors import FitError, StorageError, StorageOutage, WorkLost
 R = TypeVar("R")
 LONGER = "To wait longer, set DASK_QMC_DASK__WORKER_TIMEOUT."
 MOST_LOSSES = 8  # In a row, with nothing gained between them. Then the work itself is likely to be the cause.
+LEAST_TRIES = 3  # During an outage, even if the work before each takes longer than all patience.
 PAUSE = 1.0  # Seconds between tries during an outage.
 
 
 def patience() -> float:
-    """The seconds that any wait may last."""
+    """The seconds for which missing or silent workers, and storage, are waited for."""
     return float(dask.config.get("qmc-dask.worker-timeout", 120))
 
 
@@ -28,7 +29,7 @@ class Setbacks:
         self.clear()
 
     def clear(self) -> None:
-        self.losses = 0
+        self.losses = self.outages = 0
         self.outage_began: float | None = None
 
     def outlast(self, attempt: Callable[[], R]) -> R:
@@ -52,7 +53,8 @@ class Setbacks:
         if self.outage_began is None:
             self.outage_began = time.monotonic()
             say(f"{error}. Trying again for up to {patience():g} s.", True)
-        if time.monotonic() > self.outage_began + patience():
+        self.outages += 1
+        if self.outages > LEAST_TRIES and time.monotonic() > self.outage_began + patience():
             raise StorageError(f"{error} (for {patience():g} s). {LONGER}") from None
         if self.tell:
             self.tell(str(error))

@@ -39,6 +39,7 @@ R = TypeVar("R")
 BULK = 2**20  # Bytes past which a value does not pass through the scheduler.
 MOST_ASKED = 2**25  # Bytes that the driver sends itself in one round. With more, workers pass them on sooner.
 RETRIES = 2  # Of a task that raises, as one does when storage times out.
+LAST_WAIT = 10.0  # Seconds for which tasks are left to end after a failure.
 KNOCK = 3.0  # Seconds in which a worker must answer, to count as within the driver's reach.
 
 
@@ -168,7 +169,7 @@ class ClusterRunner(Runner):
                     shared = shared or self.share(partial(function, *common), math.inf if common else 1)
                     running.extend([self._start(function, shared, job) for job in islice(waiting, len(running), None)])
                     (result,) = self.fetch([running[0]])
-                except WorkLost as error:
+                except (WorkLost, StorageOutage) as error:
                     setbacks.bear(error)
                     running, shared = deque(), None
                     continue
@@ -177,10 +178,11 @@ class ClusterRunner(Runner):
                 waiting.popleft()
                 waiting.extend(islice(jobs, 1))
                 yield result
-        finally:  # After a failure, let running tasks end, so that none writes into a draft that has been removed.
-            with suppress(Exception):  # The failure that brought us here is the one to report.
-                for future in filter(None, (handle.future for handle in running)):
-                    future.exception(timeout=10)
+        finally:  # After a failure, a task that is still running could write into a draft that has been removed.
+            deadline = time.monotonic() + LAST_WAIT
+            for future in filter(None, (handle.future for handle in running)):
+                with suppress(Exception):  # The failure that brought us here is the one to report.
+                    future.exception(timeout=max(deadline - time.monotonic(), 0.01))
 
     def _start(self, function: Callable[..., Any], shared: Any, job: tuple[Any, ...]) -> Handle:
         lazy = {k: self.client.compute(x) for k, x in enumerate(job) if isinstance(x, Delayed)}

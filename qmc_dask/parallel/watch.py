@@ -64,7 +64,7 @@ class Watch:
                 workers = self.workers()
                 troubles = self._check_health(workers, troubles)
                 # Dask never reschedules a pinned task if, when it lost its worker, no other could take it.
-                if (gone := set(homes) - set(workers)) and (needs_all or self._has_stranded_tasks()):
+                if (gone := set(homes) - set(workers)) and (needs_all or self._has_stranded_tasks(gone)):
                     raise WorkLost(f"The worker {min(gone)} has gone.")
         finally:
             calling.cancel()
@@ -109,16 +109,16 @@ class Watch:
                 self.complain(trouble)
         return since
 
-    def _has_stranded_tasks(self) -> bool:
-        asking = _in_background(lambda: self.client.run_on_scheduler(_count_stranded))
+    def _has_stranded_tasks(self, gone: set[str]) -> bool:
+        asking = _in_background(lambda: self.client.run_on_scheduler(_is_any_stranded, gone))
         return bool(wait([asking], SILENCE).done and not asking.exception() and asking.result())
 
     def _scheduler_lost(self) -> SchedulerLost:
         return SchedulerLost(f"The scheduler {self.address} has gone.")
 
 
-def _count_stranded(dask_scheduler: Any) -> int:
-    return len(dask_scheduler.unrunnable)
+def _is_any_stranded(gone: set[str], dask_scheduler: Any) -> bool:
+    return any(gone & (task.worker_restrictions or set()) for task in dask_scheduler.unrunnable)
 
 
 def _in_background(call: Callable[[], R]) -> "Future[R]":

@@ -28,23 +28,23 @@ class Source:
     """Where a record is restored from."""
 
     values: Mapping[str, Any]  # Numbers and arrays by their stored names. An array may be a `StoredArray`.
-    most_lines: float = math.inf  # An array with more is left in storage.
+    lazy_from: float = math.inf  # An array of so many lines is left in storage.
     problem: Any = None  # By which `InBlocks` cuts its arrays.
 
     @classmethod
-    def of(cls, stored: Stored, most_lines: float = math.inf, problem: Any = None) -> "Source":
+    def of(cls, stored: Stored, lazy_from: float = math.inf, problem: Any = None) -> "Source":
         """The inverse of `write`, for a manifest that has its result as `numbers`."""
         numbers = {name: json.loads(text) for name, text in stored.meta["numbers"].items()}
-        return cls(numbers | {name: stored.array(name) for name in stored.entries}, most_lines, problem)
+        return cls(numbers | {name: stored.array(name) for name in stored.entries}, lazy_from, problem)
 
     @property
     def lazily(self) -> "Source":
         """For what tasks will read."""
-        return replace(self, most_lines=FEW_LINES)
+        return replace(self, lazy_from=FEW_LINES + 1)
 
     def get(self, name: str) -> Any:
         value = self.values[name]
-        is_read = isinstance(value, StoredArray) and (len(value) <= self.most_lines or not value.size)
+        is_read = isinstance(value, StoredArray) and (len(value) < self.lazy_from or not value.size)
         return np.asarray(value) if is_read else value
 
 

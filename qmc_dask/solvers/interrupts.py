@@ -32,6 +32,11 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
         signal.signal(number, note)
     try:
         yield raise_any
+    except Exception:
+        raise_any()  # Or an error that is outlasted would swallow the signal.
+        raise
+    else:
+        raise_any()
     finally:
         for number in taken:
             signal.signal(number, _USUAL[number])

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from qmc_dask.display import progress_bar, say
 from qmc_dask.errors import FitError, InputError, SchedulerLost
 from qmc_dask.factors import Factors
 from qmc_dask.parallel import memory
+from qmc_dask.parallel.layouts import Bounds
 from qmc_dask.parallel.patience import Setbacks
 from qmc_dask.store import manifests
 from qmc_dask.store.credentials import redact
@@ -27,6 +28,7 @@ from .problem import Problem
 
 R = TypeVar("R")
 POLL = 1.0  # Seconds between looks for workers that have come or gone.
+_NOT_BEGUN = Progress(None, [])
 
 
 class Outcome(NamedTuple):
@@ -47,14 +49,22 @@ class Loop:
     checkpoint: Checkpoint | None = None
     callback: Callable[[dict[str, Any]], Any] | None = None
     show: bool | None = None
-    progress: Progress = field(init=False)
+
+    progress: Progress = field(default=_NOT_BEGUN, init=False)
+    anchors: Anchors = field(init=False)
+    setbacks: Setbacks = field(init=False)
+    bar: Any = field(init=False)
+    reported: int = field(init=False)  # The iterations that the user has been told of.
+    stop_at: float = field(default=math.inf, init=False)  # Where the callback has asked to stop.
+    slots: int = field(init=False)  # That the runner had when the blocks were laid out.
+    started: float = field(init=False)
+    polled: float = field(init=False)
 
     def run(self, deliver: Callable[[Problem, Outcome], R]) -> R:
         """Fit, and have the outcome taken from the tasks. After a setback, both go on from what was last saved."""
         runner = self.problem.runner
         self.anchors = Anchors(self.checkpoint, self.solver, self.identity, runner.is_cluster)
-        self.setbacks, self.stop_at = Setbacks(runner.on_trouble), math.inf
-        self.reported = self.anchors.iteration  # The iterations that the user has been told of.
+        self.setbacks, self.reported = Setbacks(runner.on_trouble), self.anchors.iteration
         self.started = self.polled = time.monotonic()
         if latest := self.anchors.latest:
             if self.reported > self.max_iter:
@@ -69,22 +79,23 @@ class Loop:
             raise SchedulerLost(f"{error} {self._where_to_resume()}".strip()) from None
 
     def _attempt(self, deliver: Callable[[Problem, Outcome], R]) -> R:
-        self._begin()
+        if self.problem.runner.is_cluster or self.progress is _NOT_BEGUN:  # Threads lose nothing in a setback.
+            self._begin()
         with self._saving_if_interrupted() as raise_any_interrupt:
             while not self.progress.converged and len(self.progress.history) < min(self.max_iter, self.stop_at):
                 self.progress = self._iterate()
-                self._anchor_if_due()
+                self._save_if_due()
                 self._report()
                 raise_any_interrupt()
                 if self.problem.plan.streamed:  # Memory is short.
                     memory.release()
             if self.checkpoint and (self.checkpoint.final or self.stop_at < math.inf):
-                self._anchor()
-            return deliver(self.problem, self._outcome())
+                self._save_and_read_back()
+        return deliver(self.problem, self._outcome())
 
     def _begin(self) -> None:
         """On the workers that there are now, and with the slots of any checkpoint, which then gives the same bits."""
-        self.progress = Progress(None, [])  # The next state needs its room.
+        self.progress = _NOT_BEGUN  # The next state needs its room.
         latest = self.anchors.latest
         self._lay_out(latest.meta["bounds"] if latest else self.problem.plan.bounds)
         if latest:
@@ -92,7 +103,7 @@ class Loop:
         else:
             self.progress = Progress(self.solver.start(self.problem), [])
 
-    def _lay_out(self, bounds: list[list[int]] | None) -> None:
+    def _lay_out(self, bounds: Bounds | None) -> None:
         runner, plan = self.problem.runner, self.problem.plan
         if runner.is_cluster or bounds != plan.bounds:
             plan = self.planner.plan(runner, bounds)
@@ -130,14 +141,15 @@ class Loop:
         if self.callback and self.callback(dict(record)) is True:
             self.stop_at = self.reported
 
-    def _anchor_if_due(self) -> None:
+    def _save_if_due(self) -> None:
         workers_changed = False
         if time.monotonic() > self.polled + POLL:
             workers_changed, self.polled = self.problem.runner.has_changed(), time.monotonic()
         if self.anchors.is_due(len(self.progress.history), workers_changed):
-            self._anchor()
+            self._save_and_read_back()
 
-    def _anchor(self) -> None:
+    def _save_and_read_back(self) -> None:
+        """Only a cluster reads back, on the workers that there are now."""
         runner = self.problem.runner
         if not (self.anchors.save(self.problem, self.progress) and runner.is_cluster):
             return
@@ -191,7 +203,10 @@ class Loop:
             try:
                 yield raise_any
             except (KeyboardInterrupt, SystemExit):
-                if time.monotonic() > troubled_at + POLL and self.anchors.save(self.problem, self.progress):
+                is_saved = False
+                with suppress(FitError):  # The workers may have had the same signal.
+                    is_saved = time.monotonic() > troubled_at + POLL and self.anchors.save(self.problem, self.progress)
+                if is_saved:
                     say(f"Saved a checkpoint after iteration {self.anchors.iteration}. Run again to resume.", self.show)
                 elif where := self._where_to_resume():
                     say(where, self.show)

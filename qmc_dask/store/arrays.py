@@ -1,6 +1,9 @@
 """Checksummed Zarr arrays, which tasks write and read a run of lines at a time. Only this module imports Zarr."""
 
 import math
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
@@ -82,11 +85,17 @@ class NewArray(NamedTuple):
 def write_array(folder: str, name: str, array: Any, chunk_lines: int | None = None) -> Entry:
     """Write one array of a generation, from memory or from a `LazyArray`."""
     new = NewArray.of(folder, name, array.shape, array.dtype, chunk_lines)
-    return new.finish(new.write(array, created=new.create()))
+    entry = new.finish(new.write(array, created=new.create()))
+    if isinstance(array, StoredArray):  # Or damage would get a sound checksum.
+        array.verify(entry)
+    return entry
 
 
 class StoredArray(LazyArray):
-    """Zarr would read a missing chunk as zeros. So a whole array is held to our checksum, and a chunk must be there."""
+    """Read whole, it is held to our checksum. A chunk that is read alone is held to Zarr's, and must be there.
+
+    Zarr itself would read a missing chunk as zeros.
+    """
 
     def __init__(self, folder: str, name: str, entry: Entry) -> None:
         self.folder, self.name, self.entry = folder, name, entry
@@ -98,9 +107,20 @@ class StoredArray(LazyArray):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         with self._reading():
             array = np.asarray(self._zarr[...])
-            if Entry.of(array) != self.entry:
-                raise ValueError("its checksum is not the recorded one")
+        self.verify(Entry.of(array))
         return array.astype(self.dtype, copy=False)
+
+    def verify(self, found: Entry) -> None:
+        with self._reading():
+            if found != self.entry:
+                raise ValueError("its checksum is not the recorded one")
+
+    def move_aside(self) -> None:
+        """Go on from a temporary copy, as the store is about to be replaced."""
+        folder = tempfile.mkdtemp(prefix="qmc-dask-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        write_array(folder, self.name, self)
+        self.__dict__ = vars(StoredArray(folder, self.name, self.entry))
 
     @property
     def chunk_lines(self) -> int:

@@ -11,7 +11,6 @@ import platform
 import re
 import time
 import uuid
-from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,7 +23,9 @@ from .credentials import redact
 from .locations import Location, accessing, is_url, kind_of, locate, names_in, read_json, remove, write_json
 from .manifests import GENERATION, Entry
 
+BEING_MADE = 60  # Seconds within which a new draft has its owner's name.
 ABANDONED = 7 * 86400  # Seconds after which another machine's draft may be removed.
+_LEFT_BEHIND: set[str] = set()  # Generations that this process could not remove. Its next write tries again.
 _OURS = re.compile(rf"{GENERATION.pattern}|zarr\.(json|[0-9a-f]{{32}}\.partial)")
 
 
@@ -89,7 +90,7 @@ def check_writable(path: Location, kind: str, force: bool) -> None:
 
 
 class Draft:
-    """A generation being written. Unless it is published, nothing of it is left.
+    """A generation being written. Unless it is published it is removed, now or by a later write.
 
     Writers never touch each other's drafts, so of two at one path, one wins whole.
     """
@@ -117,11 +118,10 @@ class Draft:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with suppress(OSError):
-            if self.root != self.url:
-                remove(self.root)
-            elif not self.published:
-                remove(self.folder)
+        if self.root != self.url:
+            _discard(self.root, self.generation)
+        elif not self.published:
+            _discard(self.folder, self.generation)
 
     def write(self, name: str, array: Any) -> None:
         self.entries[name] = write_array(self.folder, name, array)
@@ -139,11 +139,18 @@ class Draft:
             self.published = True  # From here an interrupt must not remove what the manifest may point to.
             write_json(f"{self.root}/zarr.json", _group({"qmc_dask": manifest}), part_of=self.url)
             if replaced:
-                remove(f"{self.root}/{replaced}")
+                _discard(f"{self.root}/{replaced}", replaced)
             if self.root != self.url:
                 os.rename(self.root, self.url)
                 locations.flush(os.path.dirname(self.url))
         return Stored(self.url, self.kind, self.generation, meta, self.entries)
+
+
+def _discard(url: str, generation: str) -> None:
+    try:
+        remove(url)
+    except OSError:
+        _LEFT_BEHIND.add(generation)
 
 
 def _current(url: str) -> str | None:
@@ -164,8 +171,12 @@ def _is_abandoned(folder: str) -> bool:
     """Of a writer on another machine, only the age of its draft is known."""
     import psutil
 
+    if folder.rpartition("/")[2] in _LEFT_BEHIND:
+        return True
     try:
-        owner = read_json(f"{folder}/zarr.json")["attributes"]
+        if (root := read_json(f"{folder}/zarr.json")) is None:  # A late task wrote it, or it is just being made.
+            return is_url(folder) or time.time() - os.path.getmtime(folder) > BEING_MADE
+        owner = root["attributes"]
         here = owner["host"] == platform.node()
         return not psutil.pid_exists(owner["pid"]) if here else bool(time.time() - owner["time"] > ABANDONED)
     except (OSError, ValueError, KeyError, TypeError):
