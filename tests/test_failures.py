@@ -14,6 +14,8 @@ from conftest import LONG, QUICK, SOLVERS, identical
 import qmc_dask
 from benchmarks.processes import wait_until
 from qmc_dask import FitError, InputError, fit, status, submit
+from qmc_dask.jobs.driver import MOST_DEATHS
+from qmc_dask.jobs.folder import Folder
 from qmc_dask.parallel.clusters import local_cluster
 from qmc_dask.parallel.remote import RETRIES, ClusterRunner
 from qmc_dask.store import groups
@@ -191,6 +193,23 @@ def test_evictions_leave_a_job_running_and_are_not_held_against_it(client, proce
     )
     qmc_dask.cancel(job)
     assert (deaths, status(job, wait=True, timeout=30)["state"]) == ([0], "cancelled")
+
+
+@pytest.mark.parametrize(("stage", "state"), [("fitting", "failed"), ("evicted", "done")])
+def test_only_deaths_without_progress_end_a_job(client, store, tmp_path, monkeypatch, stage, state):
+    write = Folder.write
+
+    def after_earlier_attempts(folder, name, content):
+        for number in range(1, MOST_DEATHS + 1):
+            report = {"state": "running", "stage": stage, "key": content["key"], "updated": time.time()}
+            write(folder, f"attempts/{number:04}/status.json", report)
+        write(folder, name, content)
+
+    monkeypatch.setattr(Folder, "write", after_earlier_attempts)
+    submit(store, tmp_path / "m", job=tmp_path / "job", solver="variational", max_iter=1)
+    final = status(tmp_path / "job", wait=True, timeout=30)
+    assert final["state"] == state
+    assert state == "done" or "died 6 times" in final["error"]
 
 
 def test_a_job_of_a_replaced_store_is_refused(client, parts, tmp_path):

@@ -13,7 +13,7 @@ import distributed
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.display import brief
-from qmc_dask.errors import QMCError, SchedulerLost, StorageOutage
+from qmc_dask.errors import FitError, QMCError, SchedulerLost, StorageOutage
 from qmc_dask.fitting import fit, share_options
 from qmc_dask.ingestion import readers
 from qmc_dask.ingestion.pipeline import ingest
@@ -27,6 +27,8 @@ from qmc_dask.store.locations import is_location
 
 from . import settings
 from .folder import EVICTED, HEARTBEAT, Folder
+
+MOST_DEATHS = 6
 
 
 class Stopped(Exception):
@@ -55,14 +57,13 @@ class Attempt:
         }
         self.report |= {"host": platform.node(), "pid": os.getpid()}
         self.stopping = ""  # The state to end in, once there is a reason to.
-        self.has_gained = False  # Whether it has saved a checkpoint.
         self.lines: list[str] = []
         self.written, self.checked, self.finished = 0, 0.0, threading.Event()
 
     def run(self, client: Any) -> None:
         runner = ClusterRunner(client, self.job["slots"])
         runner.on_trouble = self._on_trouble
-        self.runner, self.setbacks = runner, Setbacks(self._on_trouble)
+        self.setbacks = Setbacks(self._on_trouble)
         heart = threading.Thread(target=self._beat, daemon=True)
         heart.start()
         try:
@@ -88,6 +89,12 @@ class Attempt:
 
     def _work(self, runner: ClusterRunner) -> None:
         target, (reading, fitting) = self.job["model"], settings.decode(self.job["options"])
+        runner.watch.wait(partial(runner.client.run_on_scheduler, _forgive, self.key))
+        if self.folder.fruitless_deaths(self.key) >= MOST_DEATHS:
+            raise FitError(
+                f"The job's driver has died {MOST_DEATHS} times with nothing saved in between. The usual cause is "
+                "memory: give the workers more, and submit it again."
+            )
         if not self._is_published():
             held_out = fitting.get("validation")
             for_data, for_validation = share_options(reading, self.job["data"], held_out)
@@ -158,10 +165,6 @@ class Attempt:
         self.report |= {"stage": "fitting", "iteration": record["iteration"], "loss": record["loss"]}
         self._log(brief(record))
         self.setbacks.clear()
-        with suppress(OSError):
-            if not self.has_gained and groups.is_published(self._own("checkpoint.zarr")):
-                self.runner.watch.wait(partial(self.runner.client.run_on_scheduler, _forgive, self.key))
-                self.has_gained = True
         return self._must_stop()
 
     def _pulse(self, stage: str) -> None:
@@ -202,5 +205,5 @@ def _is_leaving(worker: Any) -> bool:
 
 
 def _forgive(key: str, dask_scheduler: Any) -> None:
-    """Dask gives a task up once four workers have died under it. Only deaths with no progress between should count."""
+    """Dask silently gives a task up once four workers have gone under it, whatever it had gained and why they went."""
     dask_scheduler.tasks[key].suspicious = 0

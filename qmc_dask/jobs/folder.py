@@ -70,6 +70,17 @@ class Folder(NamedTuple):
         urls = (f"{self.url}/{attempt}/{name}" for attempt in self.attempts())
         return next(filter(groups.is_published, urls), None)
 
+    def fruitless_deaths(self, key: str) -> int:
+        """How many of this submission's drivers have died since one saved anything. Evictions do not count."""
+        deaths = 0
+        for attempt in self.attempts()[1:]:
+            report = self.read(f"{attempt}/status.json") or {"key": key, "stage": "starting"}
+            has_saved = any(groups.is_published(f"{self.url}/{attempt}/{x}") for x in ("checkpoint.zarr", "data.zarr"))
+            if has_saved or report["key"] != key:
+                break
+            deaths += report["stage"] != EVICTED
+        return deaths
+
     def is_cancelled(self, key: str) -> bool:
         return self.read("cancel.json") == {"key": key}
 
