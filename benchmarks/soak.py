@@ -137,7 +137,9 @@ def main(out, rounds, seed):
             for turn, (name, (shape, options)) in itertools.product(range(rounds), FITS.items()):
                 source, options = f"{root}/{shape[0]}.csv", options | {"rank": 6, "tol": 0.0}
                 folder = f"{root if turn % 2 else 's3://soak'}/{name}-{turn}"
-                blows = ["storage stopped"] * locations.is_url(folder) + rng.sample(BLOWS, len(BLOWS))
+                blows = rng.sample(BLOWS, len(BLOWS))
+                if locations.is_url(folder):
+                    blows.insert(0, "storage stopped")
                 events = run_job(source, folder, options, blows, cluster, storage, rng)
                 found, expected = qmc_dask.load(f"{folder}/model.zarr"), qmc_dask.fit(source, threads=2, **options)
                 same = all(

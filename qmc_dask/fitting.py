@@ -169,9 +169,14 @@ def fit(
 
 
 def _where(problem: Problem) -> str:
-    plan, place = problem.plan, " of the cluster" if problem.runner.is_cluster else ""
-    notes = [", streamed from the store"] * plan.streamed + [", spilling to the workers' disks"] * plan.spills
-    return f"on {counted(min(len(plan.bounds), problem.runner.slots()), 'thread')}{place}{''.join(notes)}"
+    where = f"on {counted(min(len(problem.plan.bounds), problem.runner.slots()), 'thread')}"
+    if problem.runner.is_cluster:
+        where += " of the cluster"
+    if problem.plan.streamed:
+        where += ", streamed from the store"
+    if problem.plan.spills:
+        where += ", spilling to the workers' disks"
+    return where
 
 
 def _check_numbers(rank: Any, max_iter: Any, tol: Any, seed: Any) -> None:

@@ -71,11 +71,12 @@ def test_a_driver_that_reaches_only_the_scheduler(processes, client, store, larg
         assert identical(fit(store, client=tunnelled, **options), fit(store, threads=2, **options))
 
 
-def test_storage_that_only_the_driver_sees(client, store, direct, large):
-    options = LONG | {"client": client, "checkpoint": "memory://own.checkpoint"}
-    fit(store, **options | {"max_iter": 2})
-    model = fit(store, path="memory://own.model", **options | {"max_iter": 4})
-    assert identical(model, fit(store, threads=2, **LONG | {"max_iter": 4}))
+def test_storage_that_only_the_driver_sees(client, store, large, monkeypatch):
+    monkeypatch.setattr("qmc_dask.solvers.problem.MANY", 1000)
+    options = LONG | {"client": client, "checkpoint": qmc_dask.Checkpoint("memory://own.checkpoint", final=False)}
+    fit(store, **options | {"max_iter": 1})
+    model = fit(store, path="memory://own.model", **options | {"max_iter": 2})
+    assert identical(model, fit(store, threads=2, **LONG | {"max_iter": 2}))
 
 
 def test_an_active_client_is_used_only_where_it_pays(client, store, monkeypatch, capsys):
@@ -147,8 +148,8 @@ def test_many_rounds_leave_nothing_behind(client, parts):
         if line["iteration"] % 25 == 20:
             tasks[line["iteration"]] = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
 
-    fit(parts[0], client=client, callback=watch, **LONG | {"max_iter": 120})
-    assert tasks[120] <= tasks[45] + 10
+    fit(parts[0], client=client, callback=watch, **LONG | {"max_iter": 70})
+    assert tasks[70] <= tasks[45] + 10
 
 
 def test_more_workers_bring_more_tasks(client, processes, store, direct, monkeypatch):

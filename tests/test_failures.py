@@ -103,8 +103,9 @@ def test_what_dask_cannot_replay_is_done_again(client, processes, parts, large, 
         for _ in range(victims):
             processes.add_worker()
 
-    options = LONG | {"max_iter": 30, "validation": parts[1]}
-    model = fit(parts[0], client=client, callback=at_iteration(27, replace_workers), **options)
+    options = LONG | {"max_iter": 12, "validation": parts[1]}
+    monkeypatch.setattr("qmc_dask.solvers.anchors.LINEAGE", 9)
+    model = fit(parts[0], client=client, callback=at_iteration(10, replace_workers), **options)
     assert identical(model, fit(parts[0], threads=2, **options))
     assert "Doing the lost work again" in capsys.readouterr().err
 

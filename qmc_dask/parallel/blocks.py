@@ -20,7 +20,7 @@ from .terms import Applied, Cursor, Held, Received, Span, Term
 
 T = TypeVar("T")
 R = TypeVar("R")
-Terms: TypeAlias = dict[int, Any]  # Of a sum: the total of each branch, under its first slot.
+Branches: TypeAlias = dict[int, Any]  # A value for each slot or branch of slots, under its first one.
 FAN_IN = 8  # Results that one task, or the driver, adds up.
 
 
@@ -109,12 +109,6 @@ class Blocks(Generic[T]):
         ]
         return kept, self._total(sums, add)
 
-    def split(self) -> "tuple[Blocks[Any], list[Any]]":
-        """Of pairs: the first halves; and for each part a handle from which `sums_in` takes the second ones' sums."""
-        results = self.per_part(_keep_and_add)
-        pairs = zip(self.layout.parts, results, strict=True)
-        return self.holding(self.at(part, _kept_in, [result], label="keep") for part, result in pairs), results
-
     def appended(self, line: Any) -> "Blocks[T]":
         """Of arrays: with one more line at the end."""
         return replace(self, layout=self.layout.with_one_more_line()).view(_filled_up, self.spans, line)
@@ -122,12 +116,8 @@ class Blocks(Generic[T]):
     def collect(self) -> list[T]:
         """Bring every value to the driver."""
         (handles,) = self.kept().inputs.values()
-        return [
-            x
-            for part in self.runner.fetch([handle for (handle,) in handles])
-            for values in part.values()
-            for x in values
-        ]
+        parts = self.runner.fetch([handle for (handle,) in handles])
+        return [value for part in parts for values in part.values() for value in values]
 
     def joined(self) -> T:
         """Bring blocks of rows to the driver, as one."""
@@ -149,11 +139,19 @@ class Blocks(Generic[T]):
         values = iter(self)
         return self.read(self.runner, self.layout, lambda start, stop: partial(_given, [], next(values)))
 
+    # The rest is for those who wire tasks together themselves, as `exchange` does.
+
+    def split(self) -> "tuple[Blocks[Any], list[Any]]":
+        """Of pairs: the first halves; and for each part a handle from which `sums_in` takes the second ones' sums."""
+        results = self.per_part(_keep_and_add)
+        pairs = zip(self.layout.parts, results, strict=True)
+        return self.holding(self.at(part, _kept_in, [result], label="keep") for part, result in pairs), results
+
     def holding(self, handles: Iterable[Any]) -> "Blocks[Any]":
         """In this layout, from each part's result of `per_part` with `list`."""
         return self._holding(self.runner, self.layout, handles)
 
-    def per_part(self, use: Callable[[Iterator[T]], Any], finish: Callable[[Terms], Any] = dict) -> list[Any]:
+    def per_part(self, use: Callable[[Iterator[T]], Any], finish: Callable[[Branches], Any] = dict) -> list[Any]:
         """For each part, a handle on ``finish`` of the dictionary that has ``use(values)`` for each slot."""
         term = self.runner.share(self.term, len(self.layout.parts))
         return [self.runner.task(x._replace(inputs=[term, *x.inputs])) for x in self._requests(use, finish)]
@@ -163,7 +161,7 @@ class Blocks(Generic[T]):
         return self.runner.task(Request(function, inputs, constants, part.home.address, label))
 
     def thinned(self, handles: list[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
-        """Handles on each part's `Terms`, added up level by level until few enough are left for one process."""
+        """Handles on each part's `Branches`, added up level by level until few enough are left for one process."""
         branches = {part.first: (part, handle) for part, handle in zip(self.layout.parts, handles, strict=True)}
         while len(branches) > FAN_IN:
             groups = [[branches[first] for first in group] for group in neighbours(list(branches), FAN_IN)]
@@ -186,11 +184,11 @@ class Blocks(Generic[T]):
         return Request(function, inputs, (part, names, *constants), part.home.address, self.term.label)
 
 
-def merged(combine: Callable[[Any, Any], Any], terms: Terms) -> Terms:
-    return {min(terms): fold(terms, combine)}
+def merged(combine: Callable[[Any, Any], Any], branches: Branches) -> Branches:
+    return {min(branches): fold(branches, combine)}
 
 
-def sums_in(result: Terms) -> Terms:
+def sums_in(result: Branches) -> Branches:
     """Each slot's, from a result of `Blocks.split`."""
     return {slot: total for slot, (_, total) in result.items()}
 
@@ -215,15 +213,15 @@ def _keep_and_add(pairs: Iterator[Any]) -> tuple[list[Any], Any]:
     return kept, total
 
 
-def _kept_in(inputs: list[Terms]) -> Terms:
+def _kept_in(inputs: list[Branches]) -> Branches:
     return {slot: kept for slot, (kept, _) in inputs[0].items()}
 
 
-def _merged_sums(inputs: list[Terms]) -> Terms:
+def _merged_sums(inputs: list[Branches]) -> Branches:
     return merged(add, sums_in(inputs[0]))
 
 
-def _merged_inputs(inputs: list[Terms], combine: Callable[[Any, Any], Any]) -> Terms:
+def _merged_inputs(inputs: list[Branches], combine: Callable[[Any, Any], Any]) -> Branches:
     return merged(combine, reduce(operator.or_, inputs))
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .blocks import FAN_IN, Blocks, Terms, merged, sums_in
+from .blocks import FAN_IN, Blocks, Branches, merged, sums_in
 from .layouts import Layout, Part, fold, neighbours
 from .lines import Indices, Lines, pick
 from .records import add
@@ -101,7 +101,7 @@ def _pieces(values: Blocks[Any]) -> list[Any]:
     return values.spans.view(Lines, values, label="offer").per_part(list, _in_order)
 
 
-def _in_order(slots: Terms) -> list[Lines]:
+def _in_order(slots: Branches) -> list[Lines]:
     return [piece for pieces in slots.values() for piece in pieces]
 
 
@@ -143,7 +143,7 @@ def _with_indices(result: tuple[Any, Any, Any], touched: Indices) -> tuple[Any, 
     return kept, (Lines(touched, for_lines), for_all)
 
 
-def _deal(inputs: list[Terms], span: range, is_first: bool, merge: bool) -> Terms:
+def _deal(inputs: list[Branches], span: range, is_first: bool, merge: bool) -> Branches:
     """The terms for all lines ride with the message to the first part."""
     terms = {
         slot: (lines.within(span), rest if is_first else None) for slot, (lines, rest) in sums_in(inputs[0]).items()
@@ -151,10 +151,10 @@ def _deal(inputs: list[Terms], span: range, is_first: bool, merge: bool) -> Term
     return merged(add, terms) if merge else terms
 
 
-def _total(messages: list[Terms]) -> Any:
+def _total(messages: list[Branches]) -> Any:
     return fold({slot: rest for message in messages for slot, (_, rest) in message.items()}, add)
 
 
-def _sum_over(messages: list[Terms], span: range) -> Any:
+def _sum_over(messages: list[Branches], span: range) -> Any:
     terms = {slot: lines.within(span) for message in messages for slot, (lines, _) in message.items()}
     return fold(terms, operator.add).over(span)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from .parcels import ALIGNMENT
+from . import memory
 from .records import cut_rows, map_leaves
 
 Indices: TypeAlias = range | np.ndarray  # Rising.
@@ -69,15 +70,11 @@ def pick(pieces: Sequence[Lines], wanted: Indices) -> Any:
         start, stop = _places(np.array([piece.indices[0], piece.indices[-1] + 1]), wanted)
         is_all = stop - start == len(piece.indices)
         places = None if is_all else _places(_as_array(wanted[start:stop]), piece.indices)
-        map_leaves(
-            lambda source, target, places=places: _copy(source, places, target),
-            piece.values,
-            cut_rows(out, start, stop),
-        )
+        map_leaves(partial(_copy, places), piece.values, cut_rows(out, start, stop))
     return out
 
 
-def _copy(source: np.ndarray, places: np.ndarray | None, target: np.ndarray) -> None:
+def _copy(places: np.ndarray | None, source: np.ndarray, target: np.ndarray) -> None:
     if places is None:
         target[...] = source
     else:
@@ -95,7 +92,4 @@ def _as_array(indices: Indices) -> np.ndarray:
 
 
 def _zeros(height: int, like: np.ndarray) -> np.ndarray:
-    """Aligned, as kernels like them."""
-    size = height * int(np.prod(like.shape[1:])) * like.itemsize
-    room = np.zeros(size + ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % ALIGNMENT :][:size].view(like.dtype).reshape(height, *like.shape[1:])
+    return memory.aligned_zeros((height, *like.shape[1:]), like.dtype)

@@ -10,7 +10,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 LARGE = 2**26  # Bytes of an array that is worth making room for.
+CACHE_LINE = 64
 PROCESS = 250e6  # Bytes that a worker takes with our libraries and kernels alone.
 UNSPILLED = 0.7  # The share of its limit past which a Dask worker spills to disk. It pauses at 0.8.
 MOST_SPILLED = 2  # Times the workers' limits. With more than that, a fit would do little but wait for their disks.
@@ -75,6 +78,13 @@ def _left_by_slurm() -> Iterator[int]:
 
     if mebibytes := number("MEM_PER_NODE") or number("MEM_PER_CPU") * number("CPUS_ON_NODE"):
         yield mebibytes * 2**20 - psutil.Process().memory_info().rss
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """On a cache line, as kernels like them. Importing the kernels' own function would give the scheduler Numba."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.zeros(size + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 def release() -> None:

@@ -15,7 +15,6 @@ from threadpoolctl import ThreadpoolController
 
 from . import memory
 
-ALIGNMENT = 64
 BRIEF = 0.02  # Seconds.
 APART = 4096  # Bytes from which an array travels beside the pickle, and is not copied into it.
 
@@ -99,7 +98,6 @@ def _pack(value: Any) -> tuple[bytes, list[np.ndarray]]:
 
 
 def _aligned_copy(buffer: np.ndarray) -> np.ndarray:
-    room = np.empty(len(buffer) + ALIGNMENT, np.uint8)
-    copy = room[-room.ctypes.data % ALIGNMENT :][: len(buffer)]
+    copy = memory.aligned_zeros(buffer.shape, buffer.dtype)
     copy[:] = buffer
     return copy

@@ -48,7 +48,7 @@ class Handle:
     """A result on the workers, which is kept for as long as this is."""
 
     key: Any
-    future: Any = None  # Until its task has been sent.
+    future: Any = None  # Once its task has been sent.
 
 
 class ClusterRunner(Runner):
@@ -212,7 +212,7 @@ class ClusterRunner(Runner):
         graph = HighLevelGraph({"round": MaterializedLayer(tasks, annotations=notes)}, {"round": set()})
         for handle, future in zip(handles.values(), self.client.get(graph, list(handles), sync=False), strict=True):
             handle.future = future
-        del needed
+        del needed  # Only now that the scheduler has been told of the tasks may it hear that their inputs are let go.
 
     def _hand_over(self, parcel: Parcel, home: str | None) -> Handle:
         workers = self.watch.workers()
@@ -245,7 +245,7 @@ class ClusterRunner(Runner):
             answered, unanswered = await asyncio.wait(knocks, timeout=KNOCK, return_when=asyncio.FIRST_COMPLETED)
             for future in unanswered:
                 future.cancel()
-            return any([not future.exception() for future in answered])  # noqa: C419
+            return None in [future.exception() for future in answered]
 
         return bool(self.client.sync(knock, list(self.watch.workers())[:3]))
 
