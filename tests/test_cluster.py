@@ -119,6 +119,13 @@ def test_a_model_is_used_on_the_cluster(client, processes, store, parts, cli, re
     pd.testing.assert_frame_equal(folded.recommend(["new", 7], client=client), folded.recommend(["new", 7]))
 
 
+def test_each_part_runs_at_its_home(client):
+    runner = ClusterRunner(client)
+    layout = Layout.of([[k, k + 1] for k in range(6)], runner.homes())
+    places = Blocks.of_spans(runner, layout).map(len).view(lambda _: distributed.get_worker().address).collect()
+    assert places == [home.address for home in runner.homes() for _ in range(3)]
+
+
 def test_a_tree_of_many_tasks_adds_in_the_same_order(client):
     def total(runner):
         blocks = Blocks.read(

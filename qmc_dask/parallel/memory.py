@@ -14,6 +14,7 @@ import numpy as np
 
 LARGE = 2**26  # Bytes of an array that is worth making room for.
 CACHE_LINE = 64
+NANNYS_THRESHOLD = "65536"
 PROCESS = 250e6  # Bytes that a worker takes with our libraries and kernels alone.
 UNSPILLED = 0.7  # The share of its limit past which a Dask worker spills to disk. It pauses at 0.8.
 MOST_SPILLED = 2  # Times the workers' limits. With more than that, a fit would do little but wait for their disks.
@@ -98,15 +99,17 @@ def release() -> None:
 
 
 @cache
-def keep_small_arrays() -> None:
-    """Undo, once, what Dask's nanny does to a worker's allocator for arrays of up to 4 MB.
+def tune_allocator() -> None:
+    """Once, in a worker: arrays of up to 4 MB reuse freed memory, and larger ones give theirs back at once.
 
-    Under its setting every array over 128 kB is mapped anew, and faulting those in takes a third of an iteration.
+    Under Dask's nanny every array over 128 kB is mapped anew, and faulting those in takes a third of an iteration.
+    Without one, glibc keeps the room of arrays of up to 32 MB, which adds a tenth to the peak.
     """
     trim_threshold, mmap_threshold = -1, -3  # As glibc numbers them.
-    if platform.libc_ver()[0] == "glibc" and os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536":
+    is_chosen = os.environ.get("MALLOC_TRIM_THRESHOLD_", NANNYS_THRESHOLD) != NANNYS_THRESHOLD
+    if platform.libc_ver()[0] == "glibc" and not is_chosen:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**22)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**24)
 
 
 def make_room(size: int) -> None:

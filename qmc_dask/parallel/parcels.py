@@ -61,7 +61,7 @@ class Parcel:
 def perform(call: Parcel, *inputs: Any) -> Parcel:
     """Every task on a cluster."""
     serial_blas()  # Left in force: an exported OPENBLAS_NUM_THREADS overrides the nanny's own limit.
-    memory.keep_small_arrays()
+    memory.tune_allocator()
     function, constants = call.open()
     return Parcel(function([x.open() if isinstance(x, Parcel) else x for x in inputs], *constants))
 
