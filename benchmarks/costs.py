@@ -11,6 +11,7 @@ import os
 import time
 
 import click
+import distributed
 import numpy as np
 import psutil
 
@@ -21,6 +22,7 @@ from qmc_dask.parallel.blocks import FAN_IN
 from qmc_dask.parallel.clusters import local_cluster
 from qmc_dask.parallel.layouts import neighbours
 from qmc_dask.parallel.lines import Lines
+from qmc_dask.solvers.problem import COLUMN_BLOCK
 
 from .harness import SHAPES, median_time, out_option, report
 
@@ -100,6 +102,21 @@ def steadiness(data):
     return lines
 
 
+def critical_path(data):
+    """Seconds of a nearly empty iteration on two workers: the columns' update, and all that is no task or transfer."""
+    marks = []
+    with local_cluster(2) as client, distributed.get_task_stream(client):
+        qmc_dask.fit(data, max_iter=24, client=client, callback=lambda line: marks.append(time.time()), **SOLVER)
+        steps = [(task["key"], step) for task in client.get_task_stream() for step in task["startstops"]]
+
+    def typical(name, action):
+        return np.median([x["stop"] - x["start"] for key, x in steps if key.startswith(name) and x["action"] == action])
+
+    columns = typical("improve_columns", "compute")
+    modelled = typical("improve_rows", "compute") + columns + typical("improve", "transfer") * 2
+    return columns, np.median(np.diff(marks)) - modelled
+
+
 def iteration(data):
     """Seconds on one thread."""
     history = qmc_dask.fit(data, max_iter=8, threads=1, **SOLVER).history
@@ -114,8 +131,7 @@ def main(out):
     table = report(out, "costs-measured", [measure(small, *shape) for shape in CHECKED])
     per_task, _ = np.polyfit(table["tasks"], table["scheduler and driver"], 1)
     per_rating = iteration(sample := synthetic.ratings(96_000, COLUMNS, 2 * 10**7).data) / len(sample)
-    # All that a nearly empty iteration takes on two workers counts as serial: the columns' update, and the latency.
-    serial = table["seconds"][0] - per_task * table["tasks"][0]
+    columns, waiting = critical_path(small)
     terms = Lines(range(COLUMNS), np.ones((COLUMNS, UP // COLUMNS // 4), np.float32))
     adding, lines = median_time(lambda: terms + terms), []
     for size, (workers, threads) in itertools.product(
@@ -129,7 +145,8 @@ def main(out):
             "network": (sent * DOWN + fetched * UP) / BANDWIDTH,
             "adding": adding * (threads - 1 + fetched),
             "scheduler": per_task * tasks(workers),
-            "serial": serial,
+            "columns": columns / min(threads, math.ceil(2 * COLUMNS / COLUMN_BLOCK)),
+            "latency": waiting - per_task * tasks(2),
         }
         seconds = sum(parts.values())
         shape = {"ratings": size, "workers": workers, "threads": threads}

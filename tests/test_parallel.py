@@ -66,7 +66,7 @@ def test_an_exchange_pulls_and_pushes_what_is_touched(own, other, share):
         exchange = Exchange(Blocks.of_spans(HERE, layout).map(touched), other, touches_all=False)
         pulled = exchange.pull(storing.spread(HERE, other, values()))
         kept, sums, total = exchange.push(pulled.view(lambda x, span: (x, x * len(span), len(x)), pulled.spans))
-        return kept.collect(), sums.joined(), total
+        return kept.collect(), sums.joined(), total.first()()
 
     (kept, sums, total), expected = pushed(own), np.zeros_like(values())
     for span, lines in zip(Blocks.of_spans(HERE, own).collect(), kept, strict=True):

@@ -5,7 +5,6 @@ import pytest
 
 import qmc_dask
 from qmc_dask import RTRMC, fit, synthetic
-from qmc_dask.kernels.vectors import pad
 from qmc_dask.likelihoods import choice as likelihoods
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.problem import Plan, Problem
@@ -33,7 +32,7 @@ def test_taylor_slopes_of_gradient_and_exact_hessian(likelihood):
     basis, rows = np.linalg.qr(rng.normal(size=(25, 3)))[0], problem.spread(problem.rows, np.zeros((40, 3)))
     state = State(rows, basis, 0.2, problem.likelihood.start(data)[0], 3, penalty=0.09)
     model = cost.quadratic_model(problem, state, exact=True, dtype=float)
-    direction = grassmann.tangent(basis, pad(rng.normal(size=(25, 3)), float), offset=0.7)
+    direction = grassmann.tangent(basis, rng.normal(size=(25, 3)), offset=0.7)
     slope = model.gradient_norm * np.vdot(model.unit_gradient, direction)
     bend = np.vdot(direction, model.hessian(direction))
 

@@ -188,7 +188,14 @@ def solve(
 
 
 def solve_with_derivatives(
-    block: Block, link: Link, offset: float, ridge: Ridge, others: Array, start: Array, exact: bool, dtype: DTypeLike
+    block: Block,
+    link: Link,
+    offset: float,
+    ridge: Ridge,
+    others: Array,
+    start: Array | None,
+    exact: bool,
+    dtype: DTypeLike,
 ) -> tuple[Array, Totals, Solution]:
     """As `solve`, with all the totals, and with what `exact` or Gauss–Newton products in `dtype` need."""
     rank = others.shape[1]

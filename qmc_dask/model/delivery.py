@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qmc_dask.data.levels import Levels
-from qmc_dask.factors import Factors
+from qmc_dask.factors import Side
 from qmc_dask.kernels.vectors import padded
-from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.parallel.blocks import Blocks, zipped
 from qmc_dask.parallel.patience import Setbacks
 from qmc_dask.solvers.loop import Outcome
 from qmc_dask.solvers.problem import Problem
@@ -37,9 +37,9 @@ class Destination(NamedTuple):
         description = Description(outcome.history, outcome.converged, outcome.stop_reason, settings)
         dtype = np.float32 if factors.is_bayesian else np.float64
         has_room = not (self.path or problem.runner.is_cluster or problem.plan.streamed)
-        is_joined = has_room or not schema.is_large((problem.height + 1, padded(factors.lanes, dtype)), dtype)
-        if is_joined:
-            factors = _joined(factors, problem.runner.is_cluster)
+        is_large = schema.is_large((problem.height + 1, padded(factors.lanes, dtype)), dtype)
+        if is_joined := has_room or not is_large:
+            factors = factors._replace(rows=_joined(factors.rows, is_large), columns=_joined(factors.columns, is_large))
         contents = schema.flatten(data.row_ids, data.column_ids, factors, levels, description)
         if self.path:
             problem.pulse("saving")
@@ -52,9 +52,12 @@ class Destination(NamedTuple):
         return Setbacks().outlast(partial(schema.read, self.path, in_memory=False))
 
 
-def _joined(factors: Factors, at_once: bool) -> Factors:
-    """One array at a time needs the least memory. On a cluster the rounds count for more, and one serves them all."""
-    return (factors.converted(Blocks.kept) if at_once else factors).converted(Blocks.joined)
+def _joined(side: Side, is_large: bool) -> Side:
+    """One array at a time needs the least memory. If that is no concern, one round serves them all."""
+    if is_large:
+        return side.converted(Blocks.joined, Blocks.joined)
+    arrays = dict(zip(side.arrays, zipped(*side.arrays.values()).joined(), strict=True))
+    return side.converted(lambda blocks: blocks, Blocks.joined).with_arrays(arrays.__getitem__)
 
 
 def _in_temporary_folder(values: dict[str, Any], meta: dict[str, Any]) -> tuple[CompletedMatrix, Description]:

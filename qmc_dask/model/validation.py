@@ -19,7 +19,7 @@ from qmc_dask.ingestion.formats import stores
 from qmc_dask.kernels import assembly
 from qmc_dask.kernels.block import Block, group
 from qmc_dask.kernels.vectors import Array
-from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.parallel.blocks import Blocks, zipped
 from qmc_dask.parallel.lines import Indices
 from qmc_dask.parallel.records import join_rows, map_leaves
 from qmc_dask.solvers.problem import Pass, Problem
@@ -92,11 +92,7 @@ def _block(chunks: list[_Matched], start: int, stop: int, own_levels: Levels, le
 
 
 def _lines(side: Side) -> Blocks[tuple[Array, ...]]:
-    return side.means.view(_together, side.variances, side.scales)
-
-
-def _together(*arrays: Array) -> tuple[Array, ...]:
-    return arrays
+    return zipped(side.means, side.variances, side.scales)
 
 
 def _errors(

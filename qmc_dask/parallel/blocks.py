@@ -71,11 +71,11 @@ class Blocks(Generic[T]):
 
     def view(self, function: Callable[..., R], *arguments: Any, label: str = "") -> "Blocks[R]":
         """``function(block, *arguments)``, worked out by each task that uses it. It costs no task and no memory."""
-        zipped = [x for x in (self, *arguments) if isinstance(x, Blocks)]
+        sources = [x for x in (self, *arguments) if isinstance(x, Blocks)]
         terms = tuple(x.term if isinstance(x, Blocks) else x for x in (self, *arguments))
         term = Applied(function, terms, label=label or getattr(function, "__name__", "map"))
         return Blocks(
-            self.runner, self.layout, term, {name: x for blocks in zipped for name, x in blocks.inputs.items()}
+            self.runner, self.layout, term, {name: x for blocks in sources for name, x in blocks.inputs.items()}
         )
 
     def field(self, name: str) -> "Blocks[Any]":
@@ -123,14 +123,15 @@ class Blocks(Generic[T]):
         """Bring blocks of rows to the driver, as one."""
         return join_rows(self.collect())
 
+    def first(self) -> Callable[[], T]:
+        """A call that brings the first block's value to the driver. Its task goes with the next round, if any."""
+        return self._promise(0, self.layout.parts[0].first, 0)
+
     def __iter__(self) -> Iterator[T]:
         """Bring the values to the driver one at a time."""
         for k, part in enumerate(self.layout.parts):
             for slot in part.slots:
-                for index in range(len(part.spans(slot))):
-                    request = self._request(k, _one_block, slot, index)
-                    term = self.runner.share(self.term, 1)
-                    yield from self.runner.fetch([self.runner.task(request._replace(inputs=[term, *request.inputs]))])
+                yield from (self._promise(k, slot, index)() for index in range(len(part.spans(slot))))
 
     def rooted(self) -> "Blocks[T]":
         """The same values with no lineage, by way of the driver. Otherwise the scheduler keeps every earlier task."""
@@ -171,6 +172,11 @@ class Blocks(Generic[T]):
                 branches[part.first] = part, self.at(part, _merged_inputs, inputs, combine, label="reduce")
         return [handle for _, handle in branches.values()]
 
+    def _promise(self, k: int, slot: int, index: int) -> Callable[[], T]:
+        request = self._request(k, _one_block, slot, index)
+        handle = self.runner.task(request._replace(inputs=[self.runner.share(self.term, 1), *request.inputs]))
+        return lambda: self.runner.fetch([handle])[0]
+
     def _total(self, handles: list[Any], combine: Callable[[R, R], R]) -> R:
         return fold(reduce(operator.or_, self.runner.fetch(self.thinned(handles, combine))), combine)
 
@@ -182,6 +188,10 @@ class Blocks(Generic[T]):
         part, named = self.layout.parts[k], [(name, x) for name, handles in self.inputs.items() for x in handles[k]]
         names, inputs = [name for name, _ in named], [handle for _, handle in named]
         return Request(function, inputs, (part, names, *constants), part.home.address, self.term.label)
+
+
+def zipped(first: Blocks[Any], *others: Any) -> Blocks[tuple[Any, ...]]:
+    return first.view(_together, *others)
 
 
 def merged(combine: Callable[[Any, Any], Any], branches: Branches) -> Branches:
@@ -229,6 +239,10 @@ def _filled_up(array: Any, span: range, line: Any) -> Any:
     if len(array) == len(span):
         return array
     return np.concatenate([array, np.broadcast_to(np.asarray(line, array.dtype), (1, *array.shape[1:]))])
+
+
+def _together(*values: Any) -> tuple[Any, ...]:
+    return values
 
 
 def _given(inputs: list[Any], value: T) -> T:

@@ -15,11 +15,18 @@ from qmc_dask.store.locations import accessing
 from . import memory
 
 CONNECT_SECONDS = 10
+# A local cluster has no dashboard, so what only feeds one would take the workers' cores for nothing.
+UNWATCHED = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+}
 
 
 @contextmanager
 def local_cluster(workers: int, threads: int = 1, **options: Any) -> Iterator[Any]:
     """A client of worker processes on this machine. Everything listens on loopback only."""
+    import dask
     import distributed
 
     if workers < 1:
@@ -28,16 +35,17 @@ def local_cluster(workers: int, threads: int = 1, **options: Any) -> Iterator[An
     in_main = threading.current_thread() is threading.main_thread()
     usual = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
     try:
-        cluster = distributed.LocalCluster(
-            n_workers=workers,
-            threads_per_worker=threads,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            worker_dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.CRITICAL,
-            **{"memory_limit": memory.available() // workers} | options,
-        )
+        with dask.config.set(UNWATCHED):
+            cluster = distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                worker_dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.CRITICAL,
+                **{"memory_limit": memory.available() // workers} | options,
+            )
     finally:
         if in_main:
             signal.signal(signal.SIGINT, usual)

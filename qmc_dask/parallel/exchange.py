@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
@@ -30,21 +31,20 @@ class Exchange:
 
     def pull(self, values: Blocks[R]) -> Blocks[R]:
         """For each block, the lines that it touches of the other side's values."""
-        pieces = _pieces(values)
+        pieces = _pieces(values, _as_one if self.touches_all else _in_order)
         inboxes = self._relayed(values, pieces) if self.touches_all else self._picked(values, pieces)
         return Blocks.received(values.runner, self.touched.layout, inboxes).view(_pick, self.touched)
 
-    def push(self, results: Blocks[tuple[R, Any, Any]]) -> tuple[Blocks[R], Blocks[Any], Any]:
-        """One round, of blocks that each give what to keep, terms for the lines that they touch, and terms for all.
+    def push(self, results: Blocks[tuple[R, Any, Any]]) -> tuple[Blocks[R], Blocks[Any], Blocks[Any]]:
+        """Of blocks that each give what to keep, terms for the lines that they touch, and terms for all.
 
-        Returns what is kept, the sums for each block of the other side, and the total of the last terms.
+        Returns what is kept; and for each block of the other side, the sums for its lines, and the total for all.
+        Nothing is waited for, so the round over the other side can follow at once.
         """
         kept, sums = results.view(_with_indices, self.touched, label=results.term.label).split()
         inboxes = [self._messages(results, sums, target) for target in self.other.parts]
-        del sums  # Then Dask can let them go as soon as they are dealt.
-        (total,) = results.runner.fetch([results.at(self.other.parts[0], _total, inboxes[0], label="total")])
         received = Blocks.received(results.runner, self.other, inboxes)
-        return kept, received.view(_sum_over, received.spans), total
+        return kept, received.view(_sum_over, received.spans), received.view(_total)
 
     def _relayed(self, values: Blocks[Any], pieces: list[Any]) -> list[list[Any]]:
         """All for every part. Many workers would queue at the source, so about √W fetch it and pass it on."""
@@ -69,8 +69,8 @@ class Exchange:
 
     def _messages(self, results: Blocks[Any], sums: list[Any], target: Part) -> list[Any]:
         """A lone part leaves its slots' terms for the other side's blocks to add, which they do side by side."""
-        parts, is_first = results.layout.parts, target.first == 0
-        constants = target.span, is_first, len(parts) > 1
+        parts = results.layout.parts
+        constants = target.span, len(parts) > 1
         dealt = [results.at(part, _deal, [x], *constants, label="deal") for part, x in zip(parts, sums, strict=True)]
         return results.thinned(dealt, add)
 
@@ -83,7 +83,7 @@ class Exchange:
 
 def recut(values: Blocks[R], layout: Layout) -> Blocks[R]:
     """The same lines in other blocks."""
-    sources, inboxes = list(zip(values.layout.parts, _pieces(values), strict=True)), []
+    sources, inboxes = list(zip(values.layout.parts, _pieces(values, _in_order), strict=True)), []
     for part in layout.parts:
         near = [(source, held) for source, held in sources if _overlap(source.span, part.span)] or sources[:1]
         inboxes.append(
@@ -96,17 +96,29 @@ def recut(values: Blocks[R], layout: Layout) -> Blocks[R]:
     return received.view(_pick, received.spans)
 
 
-def _pieces(values: Blocks[Any]) -> list[Any]:
+def _pieces(values: Blocks[Any], finish: Callable[[Branches], list[Lines]]) -> list[Any]:
     """For each part, a handle on a list of its `Lines`."""
-    return values.spans.view(Lines, values, label="offer").per_part(list, _in_order)
+    return values.spans.view(Lines, values, label="offer").per_part(list, finish)
 
 
 def _in_order(slots: Branches) -> list[Lines]:
     return [piece for pieces in slots.values() for piece in pieces]
 
 
+def _as_one(slots: Branches) -> list[Lines]:
+    """Then every block that wants them all can use them where they are."""
+    pieces = _in_order(slots)
+    span = _span_of(pieces)
+    return [Lines(span, pick(pieces, span))]
+
+
 def _whole(span: range, height: int) -> range:
     return range(height)
+
+
+def _span_of(pieces: list[Any]) -> range:
+    """Of a part's own."""
+    return range(pieces[0].indices.start, pieces[-1].indices.stop)
 
 
 def _overlap(a: range, b: range) -> bool:
@@ -121,8 +133,8 @@ def _bits(touched: Indices, height: int) -> np.ndarray:
 
 def _marked(inputs: list[Any]) -> list[Lines]:
     pieces, bits = inputs
-    start, stop = pieces[0].indices.start, pieces[-1].indices.stop
-    wanted = (np.flatnonzero(np.unpackbits(bits)[start:stop]) + start).astype(np.uint32)
+    span = _span_of(pieces)
+    wanted = (np.flatnonzero(np.unpackbits(bits)[span.start : span.stop]) + span.start).astype(np.uint32)
     return [Lines(wanted, pick(pieces, wanted))]
 
 
@@ -143,16 +155,16 @@ def _with_indices(result: tuple[Any, Any, Any], touched: Indices) -> tuple[Any, 
     return kept, (Lines(touched, for_lines), for_all)
 
 
-def _deal(inputs: list[Branches], span: range, is_first: bool, merge: bool) -> Branches:
-    """The terms for all lines ride with the message to the first part."""
-    terms = {
-        slot: (lines.within(span), rest if is_first else None) for slot, (lines, rest) in sums_in(inputs[0]).items()
-    }
-    return merged(add, terms) if merge else terms
+def _deal(inputs: list[Branches], span: range, merge: bool) -> Branches:
+    """The part's total for all lines rides with its first slot."""
+    sums = sums_in(inputs[0])
+    totals = merged(add, {slot: for_all for slot, (_, for_all) in sums.items()})
+    lines = {slot: for_lines.within(span) for slot, (for_lines, _) in sums.items()}
+    return {slot: (some, totals.get(slot)) for slot, some in (merged(add, lines) if merge else lines).items()}
 
 
 def _total(messages: list[Branches]) -> Any:
-    return fold({slot: rest for message in messages for slot, (_, rest) in message.items()}, add)
+    return fold({slot: total for message in messages for slot, (_, total) in message.items() if total is not None}, add)
 
 
 def _sum_over(messages: list[Branches], span: range) -> Any:

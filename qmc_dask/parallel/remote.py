@@ -40,6 +40,7 @@ BULK = 2**20  # Bytes past which a value does not pass through the scheduler.
 MOST_ASKED = 2**25  # Bytes that the driver sends itself in one round. With more, workers pass them on sooner.
 RETRIES = 2  # Of a task that raises, as one does when storage times out.
 LAST_WAIT = 10.0  # Seconds for which tasks are left to end after a failure.
+BATCHING = 0.001  # Seconds for which the client collects messages to the scheduler.
 KNOCK = 3.0  # Seconds in which a worker must answer, to count as within the driver's reach.
 
 
@@ -64,6 +65,10 @@ class ClusterRunner(Runner):
         if self.own_worker:  # The driver gives its thread back, or it would wait for tasks that need it.
             with suppress(KeyError):
                 distributed.secede()
+        if (
+            client.scheduler_comm
+        ):  # Or each round's graph would wait 10 ms behind the release of the last one's results.
+            client.scheduler_comm.interval = BATCHING
         self._homes: set[str] = set()
         self._performers: dict[str, Any] = {}
         self._tasks: dict[str, Any] = {}  # Not yet sent, with their pins and the futures that they need.

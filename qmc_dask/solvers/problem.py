@@ -22,7 +22,7 @@ from qmc_dask.parallel.runners import Runner
 
 T = TypeVar("T")
 Reader = Callable[[int, int], Callable[[], Block]]
-MANY = 2**15  # Lines of a side past which a block gets only those that it touches. A slot updates about so many.
+MANY = 2**15  # Lines of a side past which a block gets only those that it touches.
 COLUMN_BLOCK = 2**13  # Columns whose factors stay in the cache while they are updated.
 
 
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     """How the work is shared out."""
 
     bounds: Bounds  # Of the rows.
-    column_bounds: Bounds | None = None  # By default, columns are shared out only if they are many.
+    column_bounds: Bounds | None = None  # By default, they are even.
     streamed: bool = False  # Whether each pass reads the store again.
     spills: bool = False  # Whether the state exceeds the workers' memory, so that each slot must be a task.
 
@@ -111,7 +111,9 @@ class Problem:
     def columns(self) -> Blocks[range]:
         """The columns, in blocks of their own."""
         bounds = self.plan.column_bounds or _column_bounds(self.width, len(self.plan.bounds))
-        return Blocks.of_spans(self.runner, Layout.of(bounds, self._homes, self.plan.spills))
+        if self.plan.column_bounds or self.width > MANY:
+            return Blocks.of_spans(self.runner, Layout.of(bounds, self._homes, self.plan.spills))
+        return Blocks.of_spans(self.runner, Layout.of(bounds, self._homes[:1]))  # A few are not worth more messages.
 
     @cached_property
     def counts_of_rows(self) -> Blocks[Array]:
@@ -181,9 +183,8 @@ class Problem:
 
 
 def _column_bounds(width: int, slots: int) -> Bounds:
-    if width <= MANY:
-        return [[0, width]]
-    edges = np.linspace(0, width, min(slots, -(-width // MANY)) + 1).astype(int).tolist()
+    share = MANY if width > MANY else COLUMN_BLOCK // 2  # For each slot, at least. Only many go to other workers.
+    edges = np.linspace(0, width, min(slots, -(-width // share)) + 1).astype(int).tolist()
     return [[*range(start, stop, COLUMN_BLOCK), stop] for start, stop in pairwise(edges)]
 
 

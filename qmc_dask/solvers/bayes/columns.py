@@ -19,7 +19,7 @@ from qmc_dask.kernels.vectors import Array, blank, pad
 
 from .basis import padded_product
 from .priors import AppliedPrior, Moments, Prior
-from .rows import FromRows
+from .rows import FromRows, RowSums
 from .schedule import Phase
 
 RECOVERY = 0.7  # The factor on a column's damping after a step that ended just where the slope vanishes.
@@ -74,10 +74,10 @@ class ColumnSums(NamedTuple):
 
 def improve_columns(
     columns: Posterior, last: Steps, sums: FromRows, features: Array, counts: Array, weights: Array,
-    prior: Prior, row_moments: Array, link: Link, phase: Phase,
+    prior: Prior, row_sums: RowSums, link: Link, phase: Phase,
 ) -> tuple[tuple[Posterior, Steps], ColumnSums]:  # fmt: skip
     """A task's work on one block of columns: their step, and then their scales."""
-    priors = prior.at(features, counts)
+    priors, row_moments = prior.at(features, counts), row_sums.moments.by_count
     moment = row_moments / row_moments[PINNED_IN_ROWS, PINNED_IN_ROWS]  # M. That lane has counted the observations.
     columns, steps = step(columns, priors, sums, moment, last, link, phase)
     residuals = _squared_residuals(columns, weights, sums.terms, moment)

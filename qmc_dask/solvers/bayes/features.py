@@ -49,8 +49,9 @@ def find(problem: Problem) -> Features:
         return vectors.view(_without_component, first_vector, along)
 
     def multiply(basis: Blocks[Array]) -> tuple[Blocks[Array], Array]:
-        _, image, row_gram = exchange.push(blocks.view(_multiply, exchange.pull(basis.view(_normalised, counts))))
-        return deflated(image.view(_normalised, counts)), row_gram
+        _, image, row_grams = exchange.push(blocks.view(_multiply, exchange.pull(basis.view(_normalised, counts))))
+        row_gram = row_grams.first()
+        return deflated(image.view(_normalised, counts)), row_gram()
 
     start = problem.columns.view(_random_vectors, counts, derive(problem.seed, 1), _vector_count(problem))
     basis, image, row_gram = spectral.subspace_iteration(multiply, deflated(start), PASSES)

@@ -188,13 +188,15 @@ class Variational(Solver):
         )
         blocks, exchange = problem.by_row
         row_features, samples = features.of_rows(problem, state.features), problem.derived(leave_one_out.samples)
-        rows, from_rows, sums = exchange.push(
+        rows, from_rows, row_sums = exchange.push(
             blocks.view(
                 improve_rows, state.rows, row_features, samples, exchange.pull(state.columns.view(Packed.of)), sent
             )
         )
 
-        # 3. Tasks improve the columns.
+        get_row_sums = row_sums.first()
+
+        # 3. Tasks improve the columns, with no word from the driver in between.
         moved, (column_moments, residuals) = state.columns.map_sum(
             improve_columns,
             state.steps,
@@ -203,12 +205,13 @@ class Variational(Solver):
             problem.counts_of_columns,
             problem.weights_of_columns,
             state.column_prior,
-            sums.moments.by_count,
+            row_sums,
             state.link,
             phase,
         )
 
         # 4. The driver learns the priors and the link.
+        sums = get_row_sums()
         loss = sums.left_out.loss / sums.left_out_weight
         state = state._replace(
             rows=rows,

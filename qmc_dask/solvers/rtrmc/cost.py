@@ -8,6 +8,7 @@ vanishes far from a threshold, so nothing would then hold back a row whose entri
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from qmc_dask.kernels import newton
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.newton import Ridge, Solution, Totals
-from qmc_dask.kernels.vectors import Array, pad, padded
+from qmc_dask.kernels.vectors import Array, pad
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers.problem import Problem
 
@@ -28,15 +29,18 @@ SPARE_SHIFT = 0.02  # Spare dimensions make WᵀW singular, so this share of the
 
 def evaluate(problem: Problem, state: State, basis: Array, offset: float) -> tuple[Blocks[Array], Totals]:
     """The best rows for another basis and offset, and the totals there. It takes one round."""
-    change = state.basis.T @ basis  # With it, the state's rows are a good first guess.
-    return problem.blocks.map_sum(_solve, state.rows, change, state.link, offset, _ridge(problem, state), basis)
+    at = state.link, offset, _ridge(problem, state), basis
+    if problem.likelihood.has_constant_curvature:  # The next model needs no first guess, so they need not be kept.
+        solved = problem.blocks.view(newton.solve, *at)
+        return solved.view(itemgetter(0)), solved.quick_sum(itemgetter(1))
+    return problem.blocks.map_sum(newton.solve, *at, state.rows.view(np.matmul, state.basis.T @ basis))
 
 
 def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = np.float32) -> "QuadraticModel":
     """Solve every row, and keep what Hessian products in `dtype` need. It takes one round."""
-    ridge = _ridge(problem, state)
+    ridge, guesses = _ridge(problem, state), None if problem.likelihood.has_constant_curvature else state.rows
     solved, (totals, gram) = problem.blocks.map_sum(
-        _solve_with_derivatives, state.rows, state.link, state.offset, ridge, state.basis, exact, dtype
+        _solve_with_derivatives, guesses, state.link, state.offset, ridge, state.basis, exact, dtype
     )
     mean_curvature = totals.curvature / problem.size + ridge.refund
     # A column's Hessian is about WᵀW times its *share*: that of the rows which it has observed, plus λ².
@@ -58,12 +62,12 @@ def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = n
         gram=gram,
         mean_curvature=mean_curvature,
         gradient_norm=gradient_norm,
-        unit_gradient=pad(gradient / gradient_norm, dtype),
+        unit_gradient=(gradient / gradient_norm).astype(dtype),
         refund=ridge.refund,
         solved=solved,
-        basis=pad(state.basis, dtype),
-        ridge_hessian=_padded_square(state.penalty * gram, dtype),
-        inverse_gram=_padded_square(np.linalg.inv(gram + shift * np.eye(state.rank)), dtype),
+        basis=state.basis.astype(dtype),
+        ridge_hessian=(state.penalty * gram).astype(dtype),
+        inverse_gram=np.linalg.inv(gram + shift * np.eye(state.rank)).astype(dtype),
         inverse_shares=(1 / shares).astype(dtype)[:, None],
     )
 
@@ -80,7 +84,7 @@ class QuadraticModel:
     gradient_norm: float
     unit_gradient: Array  # The gradient itself can be too small for float32.
 
-    # For products and the preconditioner, padded and in their precision.
+    # For products and the preconditioner, in their precision.
     refund: float
     solved: Blocks["_Solved"]
     basis: Array
@@ -128,28 +132,20 @@ def _ridge(problem: Problem, state: State) -> Ridge:
     return Ridge(precision=state.penalty * np.eye(state.rank), least=state.penalty, refund=refund)
 
 
-def _padded_square(matrix: Array, dtype: type) -> Array:
-    return np.pad(matrix, (0, padded(len(matrix), dtype) - len(matrix))).astype(dtype)
-
-
 class _Solved(NamedTuple):
     rows: Array
     solution: Solution
     basis: Array  # Padded. It stays beside the solution, so that a product need not send it.
 
 
-def _solve(
-    block: Block, rows: Array, change: Array, link: Link, offset: float, ridge: Ridge, basis: Array
-) -> tuple[Array, Totals]:
-    return newton.solve(block, link, offset, ridge, basis, rows @ change)
-
-
 def _solve_with_derivatives(
-    block: Block, rows: Array, link: Link, offset: float, ridge: Ridge, basis: Array, exact: bool, dtype: type
+    block: Block, guesses: Array | None, link: Link, offset: float, ridge: Ridge, basis: Array, exact: bool, dtype: type
 ) -> tuple[_Solved, tuple[Totals, Array]]:
-    rows, totals, solution = newton.solve_with_derivatives(block, link, offset, ridge, basis, rows, exact, dtype)
+    rows, totals, solution = newton.solve_with_derivatives(block, link, offset, ridge, basis, guesses, exact, dtype)
     return _Solved(rows, solution, pad(basis, dtype)), (totals, rows.T @ rows)
 
 
 def _product(block: Block, solved: _Solved, refund: float, vector: Array) -> tuple[Array, float]:
-    return newton.product(block, solved.solution, refund, solved.basis, vector[MATRIX], float(vector[OFFSET]))
+    direction = pad(vector[MATRIX], vector.dtype)
+    in_basis, in_offset = newton.product(block, solved.solution, refund, solved.basis, direction, float(vector[OFFSET]))
+    return np.ascontiguousarray(in_basis[:, : vector.shape[1]]), in_offset

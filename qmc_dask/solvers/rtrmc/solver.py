@@ -110,7 +110,7 @@ class RTRMC(Solver):
         return state, Report({"loss": state.loss / problem.size} | record | {"products": products}, converged)
 
     def factors(self, problem: Problem, state: State) -> Factors:
-        found = points.balanced(state.rows, state.basis, problem.rank)
+        found = points.balanced(state.rows.kept(), state.basis, problem.rank)
         link = points.with_noise(problem, state.link, state.loss, state.freedom)
         ridge = state.penalty * found.singular_values
         return Factors(*points.as_sides(problem, found, ridge, ridge), link, state.offset)
