@@ -9,7 +9,6 @@ import pandas as pd
 
 import qmc_dask
 from qmc_dask import synthetic
-from qmc_dask.parallel.clusters import local_cluster
 
 from .harness import data_option, fresh, out_option, peers_at, peers_option, report, shuffled_arrays, timed
 
@@ -77,16 +76,12 @@ def race(peers, out, seeds):
 @main.command()
 @out_option
 def recovery(out):
-    """The poster's problem on threads and on a cluster, then two larger ones, each in a fresh process."""
+    """The poster's problem, then two larger ones, each in a fresh process."""
     lines = []
     with tempfile.TemporaryDirectory() as folder:
         stores = [poster(seed, path=f"{folder}/{seed}.zarr") for seed in range(10)]
-        runs = {"threads": [solve(*generated) for generated in stores]}
-        with local_cluster(2) as client:
-            runs["two workers"] = [solve(*generated, client=client) for generated in stores]
-        for where, results in runs.items():
-            table = pd.DataFrame(results)
-            lines.append({"problem": f"poster, {where}, ten seeds", **table.median(), "error": table["error"].max()})
+        table = pd.DataFrame([solve(*generated) for generated in stores])
+        lines.append({"problem": "poster, ten seeds", **table.median(), "error": table["error"].max()})
         for shape in [(10_000, 100_000, 20), (1_000_000, 100_000, 10)]:
             truth = synthetic.low_rank(*shape, path=f"{folder}/large.zarr", force=True).truth
             lines.append(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from qmc_dask.errors import FitError
 from qmc_dask.kernels import products
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
@@ -125,3 +126,15 @@ def with_unknown(counts: Array) -> Array:
 def counts_with_unknown(counts: Blocks[Array]) -> Blocks[Array]:
     """The same, of blocks."""
     return counts.view(np.astype, np.uint32).appended(0)
+
+
+def weighted_mean(factors: Blocks[Array], weights: Blocks[Array]) -> Array:
+    """It takes one round. Every factor goes into it, so it also shows whether they are all finite."""
+    total, weight = factors.sum(_weighted_sum, weights)
+    if not np.isfinite(total).all():
+        raise FitError("The fit broke down: its factors are not finite. Check any sigma or thresholds given.")
+    return total / weight
+
+
+def _weighted_sum(factors: Array, weights: Array) -> tuple[Array, float]:
+    return weights @ factors, float(weights.sum())

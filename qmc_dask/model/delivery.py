@@ -16,6 +16,7 @@ from qmc_dask.parallel.blocks import Blocks, zipped
 from qmc_dask.parallel.patience import Setbacks
 from qmc_dask.solvers.loop import Outcome
 from qmc_dask.solvers.problem import Problem
+from qmc_dask.store.arrays import FEW_LINES
 from qmc_dask.store.locations import Location
 
 from . import schema
@@ -39,7 +40,7 @@ class Destination(NamedTuple):
         has_room = not (self.path or problem.runner.is_cluster or problem.plan.streamed)
         is_large = schema.is_large((problem.height + 1, padded(factors.lanes, dtype)), dtype)
         if is_joined := has_room or not is_large:
-            factors = factors._replace(rows=_joined(factors.rows, is_large), columns=_joined(factors.columns, is_large))
+            factors = factors._replace(rows=_joined(factors.rows), columns=_joined(factors.columns))
         contents = schema.flatten(data.row_ids, data.column_ids, factors, levels, description)
         if self.path:
             problem.pulse("saving")
@@ -52,9 +53,9 @@ class Destination(NamedTuple):
         return Setbacks().outlast(partial(schema.read, self.path, in_memory=False))
 
 
-def _joined(side: Side, is_large: bool) -> Side:
-    """One array at a time needs the least memory. If that is no concern, one round serves them all."""
-    if is_large:
+def _joined(side: Side) -> Side:
+    """One array at a time needs the least memory. For a few lines that is no concern, and one round serves them all."""
+    if side.means.layout.height > FEW_LINES:
         return side.converted(Blocks.joined, Blocks.joined)
     arrays = dict(zip(side.arrays, zipped(*side.arrays.values()).joined(), strict=True))
     return side.converted(lambda blocks: blocks, Blocks.joined).with_arrays(arrays.__getitem__)

@@ -7,8 +7,6 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from qmc_dask.display import progress_bar, say
 from qmc_dask.errors import FitError, InputError, SchedulerLost
 from qmc_dask.factors import Factors
@@ -164,8 +162,6 @@ class Loop:
         state, history, converged, best = self.progress
         self.problem.forget()  # The model needs the room.
         factors = best.factors if best else self.solver.factors(self.problem, state)
-        if not all(math.isfinite(side.means.sum(_total)) for side in (factors.rows, factors.columns)):
-            raise FitError("The fit broke down: its factors are not finite. Check any sigma or thresholds given.")
         if stored := self.problem.data.stored:
             manifests.require_current(stored.url, stored.generation)
         is_stopped = self.stop_at < math.inf
@@ -213,7 +209,3 @@ class Loop:
                 raise
             finally:
                 runner.on_trouble = usual
-
-
-def _total(factors: np.ndarray) -> float:
-    return float(factors.sum(dtype=float))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.factors import Side, SidePrior, counts_with_unknown
+from qmc_dask.factors import Side, SidePrior, counts_with_unknown, weighted_mean
 from qmc_dask.kernels import links, products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link, ThresholdTerms
@@ -53,15 +53,9 @@ def balanced(rows: Blocks[Array], columns: Array, rank: int) -> Balanced:
 def as_side(factors: Blocks[Array], counts: Blocks[Array], precision: Array) -> Side:
     """An unknown id is the average one, and new rows are found by ridge regression with this precision."""
     padded = factors.view(pad, np.float64)
-    total, number = padded.sum(_sum_of_observed, counts)
+    average = weighted_mean(padded, counts.view(np.greater, 0))
     scales = counts.view(np.ones_like, np.float32)
-    return Side(
-        padded.appended(total / number), None, scales.appended(1), counts_with_unknown(counts), SidePrior(precision)
-    )
-
-
-def _sum_of_observed(factors: Array, counts: Array) -> tuple[Array, int]:
-    return factors[counts > 0].sum(axis=0), int(np.count_nonzero(counts))
+    return Side(padded.appended(average), None, scales.appended(1), counts_with_unknown(counts), SidePrior(precision))
 
 
 def as_sides(problem: Problem, found: Balanced, row_ridge: Array, column_ridge: Array) -> tuple[Side, Side]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qmc_dask.factors import MeanFormula, Side, SidePrior, counts_with_unknown
+from qmc_dask.factors import MeanFormula, Side, SidePrior, counts_with_unknown, weighted_mean
 from qmc_dask.kernels.variational import Posterior
 from qmc_dask.kernels.vectors import Array, aligned, blank, pad
 from qmc_dask.parallel.blocks import Blocks
@@ -18,8 +18,8 @@ LEAST_VARIANCE = 0.01  # Added to a warm start's prior, so that a lane which the
 
 def as_side(posteriors: Blocks[Posterior], counts: Blocks[Array], prior: Prior, formula: MeanFormula) -> Side:
     """Unknown and empty rows are like the rarely seen ones, with the prior's variance."""
-    weighted_sum, weight = posteriors.field("means").sum(_by_rarity, counts)
-    typical, variances = weighted_sum / weight, pad(prior.covariance.diagonal()[None], np.float32)[0]
+    typical = weighted_mean(posteriors.field("means"), counts.view(_rarity))
+    variances = pad(prior.covariance.diagonal()[None], np.float32)[0]
     typical[: prior.lanes][prior.covariance.diagonal() == 0] = 1
 
     def with_stand_in(name: str, line: Any) -> Blocks[Array]:
@@ -78,9 +78,8 @@ def _inherited(
     return new, (new.means.sum(axis=0, dtype=float), (new.means**2 + new.variances).sum(axis=0, dtype=float))
 
 
-def _by_rarity(means: Array, counts: Array) -> tuple[Array, float]:
-    rarity = np.where(counts == 0, 0, 1 / np.maximum(counts, 1).astype(np.float32) ** 2)
-    return rarity @ means, float(rarity.sum())
+def _rarity(counts: Array) -> Array:
+    return np.where(counts == 0, 0, 1 / np.maximum(counts, 1).astype(np.float32) ** 2)
 
 
 def _where_empty(array: Array, counts: Array, line: Any) -> Array:
