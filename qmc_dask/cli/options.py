@@ -1,7 +1,6 @@
 """Groups of flags. A flag that is not given is not passed on, so the defaults are Python's."""
 
 import json
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -142,8 +141,7 @@ def running(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if there and not there.keys() & {"scheduler", "scheduler_file"}:
         raise InputError("The TLS options need --scheduler or --scheduler-file.")
     if there or "workers" in here:
-        # If the scheduler goes, we say so in one line. Dask's client would add a traceback as it closes.
-        logging.getLogger("distributed.client").addFilter(lambda record: not record.exc_info)
+        clusters.silence_logs()
         with clusters.connect(**there) if there else clusters.local_cluster(here["workers"]) as client:
             yield {"client": client}
     else:

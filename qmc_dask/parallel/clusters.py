@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from qmc_dask.errors import FitError, InputError
@@ -82,3 +83,10 @@ def connect(
             f"Cannot connect to the scheduler {redact(scheduler or scheduler_file or '')}: {redact(str(error))}. Check "
             "that it is running. If it uses TLS, give a tls:// address with --tls-ca-file, --tls-cert and --tls-key."
         ) from error
+
+
+def silence_logs() -> None:
+    """For a command, which says in one line that the scheduler has gone. Dask's client would add tracebacks."""
+    import_module("distributed")  # That sets its own levels.
+    for name in ("distributed", "distributed.client"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
