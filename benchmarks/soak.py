@@ -38,7 +38,7 @@ MOMENTS = {
 }
 BLOWS = ["driver killed", "other killed", "driver evicted", "other evicted", "all workers killed", "scheduler killed"]
 OUTAGE = 10  # Seconds.
-HANG = 120  # Seconds after which a job that has been left in peace counts as hung.
+HANG = 120  # Seconds without progress after which a job that has been left in peace counts as hung.
 
 
 def is_moment(folder, moment):
@@ -96,9 +96,15 @@ def run_job(source, folder, options, blows, cluster, storage, rng):
             raise click.ClickException(f"After {events}: {report['error']}")
         return report["state"] == "done" or (report["state"] == "running" and report["updated"] > since)
 
+    def progress():
+        report = qmc_dask.status(job)
+        return [report.get(name) for name in ("attempt", "stage", "iteration")]
+
     def expect(condition):
         try:
-            wait_until(condition, HANG)
+            while not condition():
+                before = progress()
+                wait_until(lambda before=before: condition() or progress() != before, HANG)
         except TimeoutError:
             report = qmc_dask.status(job)
             log = locations.read_bytes(f"{job}/attempts/{report.get('attempt', 1):04}/log.txt") or b""
