@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 
@@ -158,6 +159,21 @@ def test_a_stopped_worker_is_named_and_left_behind(client, processes, store, dir
     finally:
         processes.kill(victim)
     assert f"The worker {address} does not answer" in capsys.readouterr().err
+
+
+def test_a_worker_that_was_left_behind_steals_no_task(client, processes):
+    """To the scheduler it looks idle, for minutes."""
+    victim = processes.workers[0]
+    victim.send_signal(signal.SIGSTOP)
+    rescue = threading.Timer(20, victim.kill)
+    rescue.start()
+    try:
+        with dask.config.set({"qmc-dask.worker-timeout": 2}):
+            assert len(list(ClusterRunner(client).each(time.sleep, [(0.3,)] * 8))) == 8
+        assert victim.poll() is None, "only its death freed the tasks"
+    finally:
+        rescue.cancel()
+        processes.kill(victim)
 
 
 def test_a_job_names_a_stopped_worker_and_can_be_cancelled(client, processes, store, tmp_path):

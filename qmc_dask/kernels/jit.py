@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -30,6 +31,7 @@ def _cache_folder() -> Path | None:
 
 
 _FOLDER = _cache_folder()
+_SETTINGS_LOCK = threading.Lock()  # A worker's threads may import two modules of kernels at once.
 
 
 def inline(function: Function) -> Function:
@@ -53,9 +55,10 @@ def kernel(function: Function) -> Function:
 def _cache(dispatcher: Any, folder: Path) -> None:
     """Numba has no public hook for this. So pyproject.toml bounds its version, and tests check the effect."""
     settings: Any = numba.config
-    usual, settings.CACHE_DIR = settings.CACHE_DIR, str(folder)
-    dispatcher.enable_caching()
-    settings.CACHE_DIR = usual
+    with _SETTINGS_LOCK:
+        usual, settings.CACHE_DIR = settings.CACHE_DIR, str(folder)
+        dispatcher.enable_caching()
+        settings.CACHE_DIR = usual
     # Before it loads anything, Numba imports its whole library, which code with no runtime never calls.
     dispatcher._cache.load_overload = dispatcher._cache._load_overload
     compile_unguarded = dispatcher.compile

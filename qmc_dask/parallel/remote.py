@@ -65,11 +65,10 @@ class ClusterRunner(Runner):
         if self.own_worker:  # The driver gives its thread back, or it would wait for tasks that need it.
             with suppress(KeyError):
                 distributed.secede()
-        if (
-            client.scheduler_comm
-        ):  # Or each round's graph would wait 10 ms behind the release of the last one's results.
+        if client.scheduler_comm:  # Or each round's graph would wait 10 ms behind the release of the last results.
             client.scheduler_comm.interval = BATCHING
         self._homes: set[str] = set()
+        self._answering: set[str] = set()  # Where tasks without a home go, once a worker has been given up.
         self._performers: dict[str, Any] = {}
         self._tasks: dict[str, Any] = {}  # Not yet sent, with their pins and the futures that they need.
         self._pins: dict[str, list[str]] = {}
@@ -137,7 +136,7 @@ class ClusterRunner(Runner):
         async def gather() -> Any:
             return await self.client.gather(futures, direct=is_direct, asynchronous=True)
 
-        return [parcel.open() for parcel in self.watch.wait(gather, self._homes)]
+        return [parcel.open() for parcel in self.watch.wait(gather, self._homes | self._answering)]
 
     def ask(self, requests: Sequence[Request], common: Any) -> list[Any] | None:
         """Through a long-lived task on each worker. After any mishap, plain tasks recover or give the error."""
@@ -200,8 +199,11 @@ class ClusterRunner(Runner):
         arguments = (TaskRef(x.key) if isinstance(x, Handle) else DataNode(None, x) for x in inputs)
         self._tasks[key] = Task(key, function, *arguments)
         self._needed += [x.future for x in inputs if isinstance(x, Handle)]
-        if home or self.watch.given_up:
-            self._pins[key] = [home] if home else list(self.watch.workers())
+        if home:
+            self._pins[key] = [home]
+        elif self.watch.given_up:
+            self._answering = set(self.watch.workers())
+            self._pins[key] = list(self._answering)
         self._handles[key] = handle = Handle(key)
         return handle
 
@@ -213,7 +215,8 @@ class ClusterRunner(Runner):
             return
         if self.client.status != "running":
             self.watch.present()
-        notes = {"workers": pins.get, "allow_other_workers": True, "retries": RETRIES}
+        # For minutes the scheduler takes a silent worker for an idle one, and would let it steal loosely pinned tasks.
+        notes = {"workers": pins.get, "allow_other_workers": not self.watch.given_up, "retries": RETRIES}
         graph = HighLevelGraph({"round": MaterializedLayer(tasks, annotations=notes)}, {"round": set()})
         for handle, future in zip(handles.values(), self.client.get(graph, list(handles), sync=False), strict=True):
             handle.future = future
