@@ -12,9 +12,11 @@ from .ingestion.pipeline import ingest as ingest
 from .jobs import cancel as cancel
 from .jobs import status as status
 from .jobs import submit as submit
+from .likelihoods.binned import Binned as Binned
 from .likelihoods.gaussian import Gaussian as Gaussian
 from .likelihoods.ordinal import Logit as Logit
 from .likelihoods.ordinal import Probit as Probit
+from .likelihoods.student import Student as Student
 from .model.model import Model as Model
 from .model.model import load as load
 from .model.report import write_report as write_report

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from qmc_dask.data.recoding import Recoding
 from qmc_dask.errors import FitError
 from qmc_dask.kernels import products
 from qmc_dask.kernels.links import Link
@@ -30,6 +31,11 @@ class SidePrior(NamedTuple):
     precision: Array  # (lanes, lanes); zero in a lane that is pinned to 1
     scale_shape: float = np.inf  # Squared scales are Gamma(shape, shape), so infinity makes them all 1.
     mean: MeanFormula | None = None  # Zero without one.
+
+    @property
+    def pinned(self) -> int:
+        """The lane, if the model is Bayesian."""
+        return int(self.precision.diagonal().argmin())
 
 
 class Side(NamedTuple):
@@ -74,6 +80,7 @@ class Factors(NamedTuple):
     link: Link
     offset: float = 0.0
     bound: float = np.inf  # No score lies further from zero than this.
+    recoding: Recoding = Recoding()
 
     @property
     def is_bayesian(self) -> bool:

@@ -1,10 +1,11 @@
 """`fit`: check the request, make the choices that were left open, and run the loop."""
 
+import math
 import numbers
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from dask.utils import parse_bytes
 from qmc_dask.data import ids
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.observations import COPYING, Observations
+from qmc_dask.data.survey import Survey
 from qmc_dask.display import counted, say
 from qmc_dask.errors import MAX_RANK, FitError, InputError
 from qmc_dask.ingestion import readers
@@ -22,6 +24,7 @@ from qmc_dask.model.delivery import Destination
 from qmc_dask.model.matrix import CompletedMatrix
 from qmc_dask.model.model import Model, load
 from qmc_dask.model.ranking import Seen, SeenSoFar
+from qmc_dask.model.selection import Trials
 from qmc_dask.model.validation import Validation
 from qmc_dask.parallel.choice import choose_runner
 from qmc_dask.parallel.parcels import serial_blas
@@ -32,6 +35,7 @@ from qmc_dask.solvers.base import Solver
 from qmc_dask.solvers.checkpoints import Checkpoint, Identity
 from qmc_dask.solvers.loop import Loop
 from qmc_dask.solvers.planning import Planner
+from qmc_dask.solvers.preparation import Prepared, Treatment
 from qmc_dask.solvers.problem import Problem, WarmStart
 from qmc_dask.store import groups, locations
 from qmc_dask.store.locations import Location, is_location
@@ -73,8 +77,9 @@ def fit(
         "auto", "variational", "gibbs", "rtrmc", "projected-gradient" or "log-barrier", or an object
         with that solver's options. "auto" samples where that is quick, and is otherwise variational.
     likelihood
-        `Probit`, `Logit`, `Gaussian`, or one of their names. By default probit for declared levels or
-        up to 21 distinct values, and otherwise Gaussian; for "rtrmc", Gaussian.
+        `Probit`, `Logit`, `Gaussian`, `Student`, `Binned`, or one of their names. By default probit for declared
+        levels or up to 21 distinct values. For other numbers the Bayesian solvers take whichever of the last three
+        predicts best, and the rest Gaussian. So does "rtrmc" for levels.
     max_iter, tol
         When to stop. Each solver has its own defaults.
     validation
@@ -117,28 +122,31 @@ def fit(
     for_data, for_validation = share_options(options, data, validation)
     whole = as_observations(data, runner, progress, **for_data)
     start = _warm_start(earlier, whole, forget)
-    is_share = isinstance(validation, numbers.Real)
-    train = whole
-    if is_share:
-        splitter = choose_runner(threads, client, work=lambda: COPYING * len(whole))
-        check_cluster(splitter, *readers.stores_in(whole))
-        train, validation = whole.split_in_place(float(validation), seed, splitter)
+    passes = choose_runner(threads, client, work=lambda: COPYING * len(whole))  # For what takes a single pass.
+    check_cluster(passes, *readers.stores_in(whole))
+    train, pulse = whole, pulse or (lambda activity: None)
+    if isinstance(validation, numbers.Real):
+        train, validation = whole.split_in_place(float(validation), seed, passes)
     if not len(train):
         raise InputError("There are no observations to fit.")
 
     solver = choice.choose(solver, train, rank)
-    likelihood = likelihoods.choose(likelihood, train.labels.levels, solver.prefers_levels)
     rank = int(rank or (earlier.base.rank if earlier else solver.choose_rank(train)))
     if tol and not solver.tol:
         warnings.warn(f"tol has no effect on the {solver.name} solver, which runs for its draws.", stacklevel=2)
     seed, tol = int(seed), solver.tol if tol is None else tol
-    levels = likelihood.levels(train.labels.levels)
+    candidates = _candidates(likelihood, solver, train.labels.levels)
+    levels = candidates[0].likelihood.levels(train.labels.levels)
     held_out = _held_out(validation, levels, for_validation, runner)
-    planner = Planner(solver, train, rank, limit)
-    runner = choose_runner(threads, client, planner.work)
+    runner_for, survey = partial(choose_runner, threads, client), cache(partial(Survey.of, train, passes))
+    trials = Trials(train, survey, rank, seed, limit, runner_for, passes, pulse)
+    treatment = _resumed(checkpoint, candidates) or (trials.best(candidates) if solver.is_bayesian else candidates[0])
+    likelihood, prepared = treatment.likelihood, Prepared.of(train, treatment, survey, passes)
+
+    planner = Planner(solver, prepared.data, rank, limit)
+    runner = runner_for(planner.work)
     check_cluster(runner, *readers.stores_in([whole, held_out]))
-    problem = Problem(train, likelihood, rank, seed, tol, runner, planner.plan(runner), start)
-    problem.pulse = pulse or problem.pulse
+    problem = Problem(prepared.data, likelihood, rank, seed, tol, runner, planner.plan(runner), start, pulse)
     solver.check(problem)
     say(f"Fitting rank {rank} by {solver.name} with the {likelihood.name} likelihood, {_where(problem)}", progress)
 
@@ -149,12 +157,15 @@ def fit(
         "likelihood": likelihood.describe(),
         "seed": seed,
     }
+    if treatment.largest_weight < math.inf:
+        settings["largest_weight"] = treatment.largest_weight
     loop = Loop(
         solver,
         problem,
         planner,
         max_iter=max_iter or solver.max_iter(train),
         identity=Identity(settings | {"tol": tol, "init": _checksum(start)}, {"data": train, "validation": held_out}),
+        restore=prepared.restored,
         validate=Validation(held_out, train.labels, levels) if held_out else None,
         checkpoint=checkpoint,
         callback=callback,
@@ -162,10 +173,27 @@ def fit(
     )
     try:
         with serial_blas():
-            matrix, description = loop.run(partial(destination.deliver, levels, settings))
+            matrix, description = loop.run(partial(destination.deliver, levels, settings | {"mean": train.tally.mean}))
     except np.linalg.LinAlgError as error:
         raise FitError(f"The fit broke down ({error}). Check any sigma or thresholds given.") from error
     return Model(matrix, description, SeenSoFar(Seen(whole)))
+
+
+def _candidates(likelihood: Any, solver: Solver, levels: Levels) -> list[Treatment]:
+    """A likelihood that the user names is taken at its word, even if its predictions pass the ends of the scale."""
+    found = likelihoods.candidates(likelihood, levels, solver.prefers_levels, solver.is_bayesian)
+    if found[0].is_only_bayesian and not solver.is_bayesian:
+        raise InputError(f"The {found[0].name} likelihood needs the variational or gibbs solver, not {solver.name}.")
+    return [Treatment(x, keeps_to_ends=likelihood is None and not x.levels(levels)) for x in found]
+
+
+def _resumed(checkpoint: Checkpoint | None, candidates: list[Treatment]) -> Treatment | None:
+    """The one that any checkpoint was fitted with. If it is not among them, the loop will refuse the checkpoint."""
+    if not (stored := checkpoint and checkpoint.open()):
+        return None
+    settings = stored.meta["settings"]
+    chosen = next((x for x in candidates if x.likelihood.describe() == settings["likelihood"]), candidates[0])
+    return chosen._replace(largest_weight=settings.get("largest_weight", math.inf))
 
 
 def _where(problem: Problem) -> str:

@@ -129,8 +129,8 @@ def test_kernels_compiled_for_a_generic_processor():
 
 
 @kernel
-def augment(kind, work, n):
-    gibbs.augment(kind, 7, work, n)
+def augment(link, work, n):
+    gibbs.augment(link, 7, work, n)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -139,7 +139,7 @@ def test_drawn_noise_has_the_truncated_distribution(kind, low, high):
     n = 20_000
     work = links.workspace(n, np.float32)
     work[[links.LOW, links.HIGH, links.INVERSE_NOISE, links.WEIGHT]] = np.array([low, high, 1, 1])[:, None]
-    augment(kind, work, n)
+    augment(links.Link.ordinal(kind, np.zeros(1), 1.0), work, n)
     precision = work[links.CURVATURE, :n].astype(float)
     z = (work[links.SLOPE, :n] / precision).clip(low + 1e-9, high)
     share = np.exp(log_probability(kind, np.full(n, low), z) - log_probability(kind, low, high))

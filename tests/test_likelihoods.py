@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from qmc_dask import Gaussian, InputError, Logit, Probit
+from qmc_dask import Gaussian, InputError, Logit, Probit, Student
 from qmc_dask.data.levels import Levels
 from qmc_dask.kernels import links
 from qmc_dask.kernels.links import Link
-from qmc_dask.likelihoods.choice import choose, named
+from qmc_dask.likelihoods.choice import candidates, named
 
 STARS = Levels.of([1, 2, 4])
 
@@ -52,8 +52,11 @@ def test_descriptions_are_those_that_checkpoints_hold(likelihood, text):
 
 
 def test_choices():
-    assert choose(None, STARS) == Probit()
-    assert choose(None, STARS, prefers_levels=False) == choose(None, Levels()) == Gaussian()
-    assert choose(None, Levels.of(["no", "yes"], declared=True), prefers_levels=False) == Probit()
+    assert candidates(None, STARS, prefers_levels=True, is_bayesian=True) == [Probit()]
+    assert candidates(None, STARS, prefers_levels=False, is_bayesian=False) == [Gaussian()]
+    assert candidates(None, Levels(), prefers_levels=True, is_bayesian=True)[0] == Student()
+    assert candidates(None, Levels.of(["no", "yes"], declared=True), prefers_levels=False, is_bayesian=False) == [
+        Probit()
+    ]
     with pytest.raises(InputError, match="gaussian likelihood has no thresholds"):
         named("Gaussian", thresholds=[0.0])

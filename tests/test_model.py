@@ -44,7 +44,7 @@ def test_predictions_and_metrics_agree(model, parts):
     assert model.evaluate(test) == pytest.approx(errors)
     if model.levels is None:
         assert "accuracy" not in errors
-        with pytest.raises(InputError, match="Gaussian"):
+        with pytest.raises(InputError, match="real values"):
             model.predict_proba(*PAIRS)
         return
     chances = model.predict_proba(test["row"], test["column"])

@@ -188,7 +188,8 @@ def test_weights_discount_bad_observations(solver):
     frame, rng = generated.data.to_frame(), np.random.default_rng(0)
     bad = rng.random(len(frame)) < 0.3
     data = frame["row"], frame["column"], frame["value"] + 3 * bad * rng.normal(size=len(frame))
-    models = [fit(given, rank=2, solver=solver) for given in (data, (*data, np.where(bad, 5.0, 1000.0)))]
+    both = data, (*data, np.where(bad, 5.0, 1000.0))
+    models = [fit(given, rank=2, solver=solver, likelihood="gaussian") for given in both]
     plain, weighted = (generated.truth.error(model.row_factors, model.column_factors) for model in models)
     assert weighted < 0.7 * plain
 

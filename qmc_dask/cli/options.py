@@ -69,7 +69,7 @@ reading = Group(
 fitting = Group(
     flag("--rank", "Dimensions beside the biases.", int),
     flag("--solver", f"One of auto, {', '.join(SOLVERS)}."),
-    flag("--likelihood", "probit, logit or gaussian."),
+    flag("--likelihood", "probit, logit, gaussian, student or binned."),
     flag("--max-iter", "Stop after this many iterations.", int),
     flag("--tol", "The solver's tolerance.", float),
     flag("--seed", "Seed of the random numbers.", int),
@@ -123,7 +123,7 @@ def fit_arguments(given: dict[str, Any]) -> dict[str, Any]:
         arguments["solver"] = chosen
     if fixed := likelihood.take(given):
         if "likelihood" not in arguments and "thresholds" not in fixed:
-            raise InputError("--sigma needs --likelihood probit, logit or gaussian.")
+            raise InputError("--sigma needs --likelihood probit, logit, gaussian or student.")
         arguments["likelihood"] = likelihoods.named(arguments.get("likelihood", "probit"), **fixed)
     if (share := number(arguments.get("validation", ""))) is not None:
         arguments["validation"] = share

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from qmc_dask.kernels.block import Block
+
 MOST_LEVELS_BY_DEFAULT = 21  # More distinct values than these count as real ones, unless they were declared.
 
 
@@ -62,6 +64,9 @@ class Levels:
     def decode(self, observed: np.ndarray) -> np.ndarray:
         """The values of what a block holds."""
         return self.values[observed.astype(np.uint8, copy=False)] if self else observed
+
+    def numbers_in(self, block: Block) -> np.ndarray:
+        return self.numbers[block.levels] if self else block.values
 
     def whole_if_possible(self) -> "Levels":
         """With integers in place of floats that are all whole."""

@@ -28,6 +28,7 @@ from .chunks import (
     read_rows,
 )
 from .labels import Labels
+from .levels import Levels
 from .splitting import Split
 from .tally import Tally, make_chunks
 
@@ -182,16 +183,23 @@ class Observations(Summarised):
             return publish(train, drafts[0], {}), publish(held_out, drafts[1], {})
 
     def split_in_place(self, test: float, seed: int, runner: Runner) -> tuple["Observations", "Observations"]:
-        """As `split`, for a fit. The parts of a store are not held, but picked from it whenever they are read."""
-        if self.stored is None:
-            return self.split(test, seed)
-        split = Split.draw(self.chunks, len(self), test, seed, runner)
+        """As `split`, for a fit."""
+        split = Split.draw(self.chunks, len(self), test, seed, self.for_one_pass(runner))
+        return self.derive(self._part(split, held_out=False), runner), self.derive(
+            self._part(split, held_out=True), runner
+        )
 
-        def derive(held_out: bool) -> Observations:
-            tally, chunks = make_chunks(self.labels, self._part(split, held_out), runner, None, derived=True)
-            return Observations(self.labels, tally, chunks, stored=self.stored)
+    def derive(
+        self, makers: Iterable[Callable[[], Block]], runner: Runner, levels: Levels | None = None
+    ) -> "Observations":
+        """With a call that remakes each chunk. What comes of a store is not held, but made whenever it is read."""
+        labels = self.labels if levels is None else self.labels._replace(levels=levels)
+        tally, chunks = make_chunks(labels, makers, self.for_one_pass(runner), None, derived=self.stored is not None)
+        return Observations(labels, tally, chunks, stored=self.stored)
 
-        return derive(held_out=False), derive(held_out=True)
+    def for_one_pass(self, runner: Runner) -> Runner:
+        """For one pass over the chunks. Those in memory are not worth sending to a cluster for that."""
+        return Runner() if runner.is_cluster and self.stored is None else runner
 
     def in_memory(self) -> "Observations":
         return replace(self, chunks=tuple(map(load_chunk, self.chunks)), stored=None)

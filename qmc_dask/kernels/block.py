@@ -65,6 +65,9 @@ class Block(NamedTuple):
         """Each entry's row, counted from the block's first."""
         return np.repeat(np.arange(self.height, dtype=np.uint32), self.counts)
 
+    def with_observed(self, observed: Array) -> "Block":
+        return Block.of(self.first, self.starts, self.columns, observed, self.given_weights)
+
     def without_weights(self) -> "Block":
         return self._replace(weights=self.weights[:0])
 

@@ -25,7 +25,7 @@ from .links import (
     line_total,
     workspace,
 )
-from .random import fill_normal, gamma, stream, uniform
+from .random import fill_normal, gamma, normal, stream, uniform
 from .rows import assign, axpy, combine, dots, gather, gram, room_for_gram, transform, whiten
 from .special import LOG_ROOT_2_PI, ROOT_2_PI, exp, log, mills, quantile
 from .variational import RowPrior
@@ -82,9 +82,21 @@ def _logistic_precision(key: int, e: int, z: Vector, work: Array) -> Vector:
     return precision
 
 
+@inline
+def _student_precision(key: int, e: int, z: Vector, freedom: float, work: Array) -> Vector:
+    """Student's z is normal with a random precision, which given z is Gamma((ν + 1) / 2, (ν + z²) / 2).
+
+    By Wilson and Hilferty, the cube root of a Gamma variable is all but normal.
+    """
+    variance = 2 / (9 * (freedom + 1))
+    root = np.maximum(1.0 - variance + math.sqrt(variance) * normal(_uniforms(key, e, work)), 0.0)
+    return root * root * root * (freedom + 1.0) / (freedom + z * z)
+
+
 @routine
-def augment(kind: int, key: int, work: Array, n: int) -> None:
+def augment(link: Link, key: int, work: Array, n: int) -> None:
     """Draw each entry's noise. The slope and curvature are then those of a Gaussian observation."""
+    kind = link.kind
     for e in range(0, n, simd_width(work)):
         a, b = distances(work, e)
         z, precision = a, zeros(work) + 1.0
@@ -95,6 +107,8 @@ def augment(kind: int, key: int, work: Array, n: int) -> None:
             z = positive(a + b, -z, z)
         if kind == LOGIT:
             precision = _logistic_precision(stream(key, -2), e, z, work)
+        elif link.freedom < np.inf:
+            precision = _student_precision(key, e, z, link.freedom, work)
         precision, inverse_noise = precision * load(work, (WEIGHT, e)), load(work, (INVERSE_NOISE, e))
         store(work, (SLOPE, e), precision * inverse_noise * z)
         store(work, (CURVATURE, e), precision * inverse_noise * inverse_noise)
@@ -115,7 +129,7 @@ def _draw(
         fill_edges(block, block.starts[i], n, link, work)
         apply_scales(work, picks, own.scales[i], scales)
         dots(work[SCORE], others, picks, factor)
-        augment(link.kind, stream(key, 0), work, n)
+        augment(link, stream(key, 0), work, n)
         if prior.scale_shape < np.inf:
             old = own.scales[i] ** 2
             rate = prior.scale_shape + 0.5 * line_total(work, SQUARED_NOISE, n) / old

@@ -16,6 +16,7 @@ from .vectors import Array, Vector, aligned, load, positive, read, simd_width, s
 
 PROBIT, LOGIT, GAUSSIAN = range(3)
 FAR = 1e15  # Stands for infinity; its square is finite in float32.
+FURTHEST_VALUE = 1e10  # On the solver's scale. Over the least noise, that is `FAR`.
 TINY = 1e-30
 LOGISTIC_VARIANCE = 8 / np.pi  # Of the normal distribution that the logistic one resembles most.
 LOGIT_STEP = 2.0  # The logit's curvature vanishes in its tails, where Newton's step is far too long without this cap.
@@ -34,6 +35,7 @@ class Link(NamedTuple):
     centre: float = 0.0  # The user's score is centre + unit · ours.
     unit: float = 1.0
     inverse_noise: float = 1.0  # 1 / σ
+    freedom: float = np.inf  # If it is finite, the noise of a real value follows Student's t in place of the normal.
 
     @classmethod
     def ordinal(cls, kind: int, thresholds: Array, unit: float = 1.0) -> "Link":
@@ -122,7 +124,8 @@ def fill_edges(block: Block, start: int, n: int, link: Link, work: Array) -> Non
             low[e], high[e] = link.lower[level], link.upper[level]
     else:
         for e in range(n):
-            low[e] = high[e] = (read(block.values, start + e) - link.centre) / link.unit
+            value = (read(block.values, start + e) - link.centre) / link.unit
+            low[e] = high[e] = min(max(value, -FURTHEST_VALUE), FURTHEST_VALUE)
     if len(block.weights):
         for e in range(n):
             weight[e] = read(block.weights, start + e)
@@ -168,15 +171,28 @@ def _differentiate(kind: int, work: Array, n: int) -> float:
     return total(losses)
 
 
+@inline
+def _discount_outliers(freedom: float, work: Array, n: int) -> None:
+    """Student's noise is normal with a random precision, whose mean at a distance a is (ν + 1) / (ν + a²)."""
+    for e in range(0, n, simd_width(work)):
+        a, _ = distances(work, e)
+        precision = (freedom + 1.0) / (freedom + a * a)
+        store(work, (SLOPE, e), precision * load(work, (SLOPE, e)))
+        store(work, (CURVATURE, e), precision * load(work, (CURVATURE, e)))
+        store(work, (NOISE_SLOPE, e), load(work, (WEIGHT, e)) * (precision * a * a - 1.0))
+
+
 @routine
-def differentiate(kind: int, work: Array, n: int) -> None:
+def differentiate(link: Link, work: Array, n: int) -> None:
     """Fill in the slopes, curvatures and noise slopes of n entries."""
-    _differentiate(kind, work, n)  # The compiler drops the logarithms along with the unused loss.
+    _differentiate(link.kind, work, n)  # The compiler drops the logarithms along with the unused loss.
+    if link.freedom < np.inf:
+        _discount_outliers(link.freedom, work, n)
 
 
 @routine
 def measure(kind: int, work: Array, n: int) -> float:
-    """As `differentiate`, and return the summed loss."""
+    """As `differentiate`, but never for Student's noise; and return the summed loss."""
     return _differentiate(kind, work, n)
 
 
@@ -294,7 +310,7 @@ def _slopes(block: Block, link: Link, scores: Array, inverse_noise: Array, work:
     size = work.shape[1] - 16
     for start in range(0, len(scores), size):
         n = _fill(block, link, scores, inverse_noise, start, size, work)
-        differentiate(link.kind, work, n)
+        differentiate(link, work, n)
         for e in range(n):
             out[0, start + e], out[1, start + e] = work[SLOPE, e], work[CURVATURE, e]
 

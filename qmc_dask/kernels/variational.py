@@ -50,6 +50,13 @@ class Posterior(NamedTuple):
     variances: Array  # (n, width)
     scales: Array  # (n,) An entry's inverse noise is the link's, times its row's scale, times its column's.
 
+    def magnified(self, magnitudes: Array) -> "Posterior":
+        """For values that are so many times as large, noise and all."""
+        means, variances = blank(self.means), blank(self.means)
+        np.multiply(self.means, magnitudes[:, None], out=means)
+        np.multiply(self.variances, magnitudes[:, None] ** 2, out=variances)
+        return Posterior(means, variances, self.scales / magnitudes)
+
 
 class RowPrior(NamedTuple):
     means: Array  # (n, width)
@@ -136,7 +143,7 @@ def _sweep(
             fill_edges(block, start, n, link, work)
             apply_scales(work, picks, rows.scales[i], scales)
             dots(work[SCORE], columns, picks, mean)
-            differentiate(link.kind, work, n)
+            differentiate(link, work, n)
             _sum_over_entries(columns, gradients, picks, work, vectors)
             curvature, from_columns = _find_direction(prior.means[i], prior.precision, mean, variance, vectors)
 

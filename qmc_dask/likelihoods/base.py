@@ -5,15 +5,20 @@ solver's own scale and is all that kernels see. The defaults here are for what a
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.observations import Observations
+from qmc_dask.data.recoding import Recoding
+from qmc_dask.data.survey import Survey
 from qmc_dask.errors import InputError
-from qmc_dask.kernels.links import Link, ThresholdTerms
+from qmc_dask.kernels import links
+from qmc_dask.kernels.block import Block
+from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
 
 
@@ -33,14 +38,18 @@ class Forecast:
     levels: Levels
     scores: Array
     inverse_noise: Array  # Of each entry, with the variance of its score included.
+    recoding: Recoding = field(default_factory=Recoding)
 
     def mean(self) -> Array:
         """The expected numbers. Words count from zero."""
         raise NotImplementedError
 
-    def median(self) -> Array:
+    def quantile(self, share: float) -> Array:
         """Values that the entries can take."""
         raise NotImplementedError
+
+    def median(self) -> Array:
+        return self.quantile(0.5)
 
     def typical(self) -> Array:
         """The mean, or for words the median."""
@@ -54,6 +63,10 @@ class Forecast:
         """`observed` is as a block holds it."""
         raise NotImplementedError
 
+    def deviations(self, observed: Array) -> Array:
+        """How far above or below its score each observation lies, in deviations of the usual noise."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Likelihood:
@@ -64,9 +77,10 @@ class Likelihood:
     forecast: ClassVar[type[Forecast]]
     criterion: ClassVar[str]  # The error by which validation compares iterations.
     has_constant_curvature: ClassVar[bool] = False  # If so, −log f is a square in the score.
+    is_only_bayesian: ClassVar[bool] = False  # If so, the solvers that give point estimates refuse it.
 
     @classmethod
-    def fitted(cls, link: Link) -> Self:
+    def fitted(cls, link: Link, recoding: Recoding) -> Self:
         """With everything filled in from a link."""
         raise NotImplementedError
 
@@ -91,7 +105,7 @@ class Likelihood:
 
     @property
     def learns_edges(self) -> bool:
-        """Whether `with_better_edges` has anything to do."""
+        """Whether it has edges that `refined` moves."""
         return False
 
     @property
@@ -102,6 +116,14 @@ class Likelihood:
     def levels(self, of_data: Levels) -> Levels:
         """Those that a model has."""
         raise NotImplementedError
+
+    def recoding(self, survey: Callable[[], Survey]) -> Recoding:
+        """What must be done to the values before they are fitted."""
+        return Recoding()
+
+    def standardised(self, data: Observations, survey: Callable[[], Survey]) -> Observations:
+        """The recoded data, with the mean and deviation in its tally that `start` should go by."""
+        return data
 
     def start(self, data: Observations) -> tuple[Link, float]:
         """A first link, and the typical score on its scale."""
@@ -123,15 +145,19 @@ class Likelihood:
         """The part of −log f that does not depend on the score, and that kernels leave out."""
         return np.zeros_like(inverse_noise)
 
-    def with_better_edges(self, link: Link, terms: ThresholdTerms) -> Link:
-        """After one Newton step."""
+    def terms(self, block: Block, link: Link, scores: Array, inverse_noise: Array) -> Any:
+        """A record with the `loss` of these entries, and what `refined` and `drawn` need. It adds up over blocks."""
+        return links.threshold_terms(block, link, scores, inverse_noise)
+
+    def refined(self, link: Link, terms: Any) -> Link:
+        """With edges, or tails, that suit the terms better."""
         return link
 
     def with_noise(self, link: Link, mean_square: float) -> Link:
         """With the noise that was given, or else the one for residuals of this mean square in units of the link's."""
         return link
 
-    def drawn(self, link: Link, terms: ThresholdTerms, n: int, rng: np.random.Generator) -> Link:
+    def drawn(self, link: Link, terms: Any, n: int, rng: np.random.Generator) -> Link:
         """A draw of whatever is learned, given the terms of all n observations."""
         raise NotImplementedError
 

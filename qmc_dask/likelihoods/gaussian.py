@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from statistics import NormalDist
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.observations import Observations
+from qmc_dask.data.recoding import Recoding
+from qmc_dask.data.survey import NORMAL_QUARTILE
 from qmc_dask.errors import InputError
 from qmc_dask.kernels import links
-from qmc_dask.kernels.links import Link, ThresholdTerms
+from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
 
 from .base import Forecast, Likelihood, Misses, check_sigma
@@ -20,17 +23,29 @@ DEFAULT_BOUND = 8  # Deviations from the mean, for a solver that needs a bound a
 
 class GaussianForecast(Forecast):
     def mean(self) -> Array:
-        return self.link.in_users_units(self.scores)
+        return self.quantile(0.5)
 
-    def median(self) -> Array:
-        return self.mean()
+    def quantile(self, share: float) -> Array:
+        shifted = self.scores if share == 0.5 else self.scores + self._noise_quantile(share) / self.inverse_noise
+        return self.link.in_users_units(shifted).clip(self.recoding.lowest, self.recoding.highest)
 
     def probabilities(self) -> Array:
         return np.empty((len(self.scores), 0))
 
     def misses(self, observed: Array) -> Misses:
         residuals, inverse_noise = observed - self.mean(), self.inverse_noise.astype(float) / self.link.unit
-        return Misses(residuals, 0.5 * (residuals * inverse_noise) ** 2 + _log_normaliser(inverse_noise), None)
+        return Misses(residuals, self._loss(residuals * inverse_noise) + _log_normaliser(inverse_noise), None)
+
+    def deviations(self, observed: Array) -> Array:
+        """Noise of any shape is matched to the normal by its quartiles."""
+        widths = self._noise_quantile(0.75) / NORMAL_QUARTILE * self.link.unit / self.inverse_noise
+        return (observed - self.mean()) / widths
+
+    def _noise_quantile(self, share: float) -> float:
+        return NormalDist().inv_cdf(share)
+
+    def _loss(self, distances: Array) -> Array:
+        return 0.5 * distances**2
 
 
 @dataclass(frozen=True)
@@ -41,7 +56,7 @@ class Gaussian(Likelihood):
 
     name = "gaussian"
     kind = links.GAUSSIAN
-    forecast = GaussianForecast
+    forecast: ClassVar[type[Forecast]] = GaussianForecast
     criterion = "rmse"
     has_constant_curvature = True
 
@@ -49,7 +64,7 @@ class Gaussian(Likelihood):
         check_sigma(self.sigma)
 
     @classmethod
-    def fitted(cls, link: Link) -> Self:
+    def fitted(cls, link: Link, recoding: Recoding) -> Self:
         return cls(link.unit / link.inverse_noise)
 
     @property
@@ -84,7 +99,7 @@ class Gaussian(Likelihood):
             return link._replace(inverse_noise=link.unit / self.sigma)
         return link._replace(inverse_noise=link.inverse_noise / math.sqrt(max(mean_square, 1e-32)))
 
-    def drawn(self, link: Link, terms: ThresholdTerms, n: int, rng: np.random.Generator) -> Link:
+    def drawn(self, link: Link, terms: Any, n: int, rng: np.random.Generator) -> Link:
         """Under Jeffreys' prior the noise's precision has a Gamma posterior."""
         return self.with_noise(link, terms.loss / rng.gamma(n / 2)) if self.learns_noise else link
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import NormalDist
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.observations import Observations
+from qmc_dask.data.recoding import Recoding
 from qmc_dask.errors import MAX_LEVELS, InputError
 from qmc_dask.kernels import links
 from qmc_dask.kernels.block import Block
@@ -29,9 +30,9 @@ class OrdinalForecast(Forecast):
     def mean(self) -> Array:
         return links.expectation(self.link, self.scores, self.inverse_noise, self.levels.numbers)
 
-    def median(self) -> Array:
-        """The level that holds the score, since the noise is symmetric."""
-        return self.levels.values[np.searchsorted(self.link.thresholds, self.scores)]
+    def quantile(self, share: float) -> Array:
+        noise = (Logit if self.link.kind == links.LOGIT else Probit).quantile(share)
+        return self.levels.values[np.searchsorted(self.link.thresholds, self.scores + noise / self.inverse_noise)]
 
     def probabilities(self) -> Array:
         return links.probabilities(self.link, self.scores, self.inverse_noise)
@@ -43,6 +44,11 @@ class OrdinalForecast(Forecast):
             log_losses=-np.log(chances[np.arange(len(observed)), observed]),
             hits=chances.argmax(axis=1) == observed,
         )
+
+    def deviations(self, observed: Array) -> Array:
+        """To the nearest edge of its level."""
+        nearest = self.scores.clip(self.link.lower[observed], self.link.upper[observed])
+        return (nearest - self.scores) * self.inverse_noise / math.sqrt(self.link.standard_variance)
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class Ordinal(Likelihood):
     thresholds: Sequence[float] | None = None
     sigma: float | None = None
 
-    forecast = OrdinalForecast
+    forecast: ClassVar[type[Forecast]] = OrdinalForecast
     criterion = "log_loss"
 
     def __post_init__(self) -> None:
@@ -82,7 +88,7 @@ class Ordinal(Likelihood):
         raise NotImplementedError
 
     @classmethod
-    def fitted(cls, link: Link) -> Self:
+    def fitted(cls, link: Link, recoding: Recoding) -> Self:
         return cls((link.thresholds * link.unit).tolist(), link.unit)
 
     @property
@@ -149,7 +155,7 @@ class Ordinal(Likelihood):
             return 1.0
         return max(1.0, float(np.ptp(thresholds) / np.ptp(self._usual_thresholds(data))))
 
-    def with_better_edges(self, link: Link, terms: ThresholdTerms) -> Link:
+    def refined(self, link: Link, terms: ThresholdTerms) -> Link:
         return self._newton_step(link, terms, jitter=np.zeros)
 
     def drawn(self, link: Link, terms: ThresholdTerms, n: int, rng: np.random.Generator) -> Link:

@@ -34,7 +34,7 @@ class Destination(NamedTuple):
     ) -> tuple[CompletedMatrix, Description]:
         data = problem.data
         factors = outcome.factors.transposed() if data.labels.transposed else outcome.factors
-        settings = settings | {"mean": data.tally.mean, "mean_weight": data.tally.mean_weight} | (self.notes or {})
+        settings = settings | {"mean_weight": data.tally.mean_weight} | (self.notes or {})
         description = Description(outcome.history, outcome.converged, outcome.stop_reason, settings)
         dtype = np.float32 if factors.is_bayesian else np.float64
         has_room = not (self.path or problem.runner.is_cluster or problem.plan.streamed)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.data import ids
+from qmc_dask.data import ids, magnitudes
 from qmc_dask.data.cells import Coded
+from qmc_dask.data.levels import Levels
 from qmc_dask.data.triples import Triples
 from qmc_dask.factors import Factors, MeanFormula, Side, with_unknown
 from qmc_dask.kernels import assembly, newton, products
@@ -31,6 +32,7 @@ class _Additions(NamedTuple):
     other_places: Array
     observed: Array
     weights: Array | None
+    mean_weight: float  # Of the training data.
 
 
 def extend(matrix: CompletedMatrix, triples: Triples, mean_weight: float) -> CompletedMatrix:
@@ -44,9 +46,8 @@ def extend(matrix: CompletedMatrix, triples: Triples, mean_weight: float) -> Com
             stacklevel=3,
         )
     observed = as_observed(triples.values, matrix.levels)
-    weights = None if triples.weights is None else triples.weights / np.float32(mean_weight or 1)
-    by_row = _Additions(triples.rows, (rows < 0) & (columns >= 0), columns, observed, weights)
-    by_column = _Additions(triples.columns, (columns < 0) & (rows >= 0), rows, observed, weights)
+    by_row = _Additions(triples.rows, (rows < 0) & (columns >= 0), columns, observed, triples.weights, mean_weight)
+    by_column = _Additions(triples.columns, (columns < 0) & (rows >= 0), rows, observed, triples.weights, mean_weight)
     return replace(
         matrix,
         rows=_extended(matrix.rows, matrix.columns, matrix.base, by_row),
@@ -64,6 +65,8 @@ def _extended(own: Axis, other: Axis, base: Factors, new: _Additions) -> Axis:
     starts, columns, order = assembly.arrange(rows, columns, len(table), len(known))
     entries = entries[order]
     block = Block.of(0, starts, columns, new.observed[entries], None if new.weights is None else new.weights[entries])
+    block = base.recoding.applied_to(block, Levels())
+    block = block._replace(weights=block.weights / np.float32(new.mean_weight or 1))
     fit = _posteriors if base.is_bayesian else _points
     return own.extended(ids.to_array(table), fit(block, base._replace(columns=other.whole), known))
 
@@ -80,7 +83,13 @@ def _posteriors(block: Block, factors: Factors, known: Array) -> Side:
     means[:-1] = row_prior.means
     rows = Posterior(means, blank(means), np.ones(len(means), np.float32))
     picked = Posterior(columns.means[known], columns.variances[known], columns.scales[known])
+    own = np.ones(len(means), np.float32)
+    if typical_size := factors.recoding.typical_size:
+        others = picked.means[:, columns.prior.pinned]
+        own[:-1] = magnitudes.of_new_rows(block, others, typical_size)
+        block, picked = magnitudes.divided(block, Levels(), own[:-1], others), picked.magnified(1 / others)
     sweep(block, factors.link, rows, row_prior, Packed.of(picked), STEPS, with_scales=prior.scale_shape < math.inf)
+    rows = rows.magnified(own)
     return Side(rows.means, rows.variances, rows.scales, with_unknown(block.counts), prior)
 
 

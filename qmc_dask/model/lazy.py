@@ -10,7 +10,6 @@ import numpy as np
 from qmc_dask.data.levels import Levels
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors, Side
-from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
 
 from .axes import Axis
@@ -26,7 +25,7 @@ def lazy_matrix(matrix: CompletedMatrix, kind: str, chunks: Any) -> Any:
         chunks, (len(matrix.rows), len(matrix.columns)), limit=TILE_BYTES, dtype=float
     )
     compute = Entries.latent if kind == "latent" else Entries.predictions
-    tile = partial(_tile, compute, matrix.base.link, matrix.base.offset, matrix.levels)
+    tile = partial(_tile, compute, matrix.base.converted(lambda _: None), matrix.levels)
     rows, columns = _sides(matrix.rows, heights), _sides(matrix.columns, widths)
     meta = np.empty((0, 0), object if kind == "predict" and matrix.levels.are_words else float)
     return da.blockwise(tile, "ij", rows, "i", columns, "j", adjust_chunks={"i": heights, "j": widths}, meta=meta)
@@ -50,9 +49,7 @@ def _read(side: Side | Callable[[], Side]) -> Side:
     return side() if callable(side) else side
 
 
-def _tile(
-    compute: Callable[[Entries], Array], link: Link, offset: float, levels: Levels, rows: Array, columns: Array
-) -> Array:
-    factors = Factors(_read(rows[0]), _read(columns[0]), link, offset)
+def _tile(compute: Callable[[Entries], Array], rest: Factors, levels: Levels, rows: Array, columns: Array) -> Array:
+    factors = rest._replace(rows=_read(rows[0]), columns=_read(columns[0]))
     shape = len(factors.rows.means) - 1, len(factors.columns.means) - 1
     return compute(Entries(factors, levels, *np.indices(shape).reshape(2, -1))).reshape(shape)

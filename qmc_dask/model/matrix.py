@@ -63,8 +63,9 @@ class Entries(NamedTuple):
         return self.factors.latent_deviations(self.rows, self.columns)
 
     def forecast(self) -> Forecast:
-        link = self.factors.link
-        return family_of(link).forecast(link, self.levels, *self.factors.predictive(self.rows, self.columns))
+        link, recoding = self.factors.link, self.factors.recoding
+        scores, inverse_noise = self.factors.predictive(self.rows, self.columns)
+        return family_of(link, recoding).forecast(link, self.levels, scores, inverse_noise, recoding)
 
     def predictions(self) -> Array:
         return self.forecast().typical()
@@ -119,7 +120,7 @@ class CompletedMatrix:
     def check_has_probabilities(self) -> None:
         if not self.levels:
             raise InputError(
-                "Probabilities need levels, but this model is Gaussian. Fit with likelihood='probit' for them."
+                "Probabilities need levels, but this model is of real values. Fit with likelihood='probit' for them."
             )
 
     def reading(self, given: dict[str, Any]) -> Options:

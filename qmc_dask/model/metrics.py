@@ -27,7 +27,10 @@ class Errors(NamedTuple):
     @classmethod
     def of(cls, entries: Entries, observed: Array, weights: Array | None, known: Array) -> "Errors":
         """`observed` is as a block holds it."""
-        step, total = CELLS // max(len(entries.levels), 4), cls(n_unknown=len(known) - int(np.count_nonzero(known)))
+        step, total = (
+            CELLS // max(len(entries.factors.link.upper), 4),
+            cls(n_unknown=len(known) - int(np.count_nonzero(known))),
+        )
         for some, batch in entries.batches(step) if len(observed) else ():
             misses = batch.forecast().misses(observed[some])
             total = add(

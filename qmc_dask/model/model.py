@@ -73,7 +73,7 @@ class Model(Summarised):
 
     @property
     def levels(self) -> Array | None:
-        """(K,) the values that an entry can take, or None under a Gaussian likelihood."""
+        """(K,) the values that an entry can take, or None for real values."""
         return self.matrix.levels.values_or_none
 
     @property
@@ -104,8 +104,8 @@ class Model(Summarised):
     @property
     def likelihood(self) -> Likelihood:
         """The likelihood with what was learned filled in."""
-        link = self.matrix.base.link
-        return family_of(link).fitted(link)
+        link, recoding = self.matrix.base.link, self.matrix.base.recoding
+        return family_of(link, recoding).fitted(link, recoding)
 
     @property
     def thresholds(self) -> Array | None:

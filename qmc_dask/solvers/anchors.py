@@ -9,9 +9,7 @@ import tempfile
 import time
 import warnings
 
-from qmc_dask.store import groups, locations
 from qmc_dask.store.credentials import redact
-from qmc_dask.store.groups import Stored
 
 from . import checkpoints
 from .base import LINEAGE, Solver
@@ -22,9 +20,8 @@ from .problem import Problem
 class Anchors:
     def __init__(self, checkpoint: Checkpoint | None, solver: Solver, identity: Identity, is_cluster: bool) -> None:
         self.checkpoint, self.solver, self.identity, self.is_cluster = checkpoint, solver, identity, is_cluster
-        self.latest: Stored | None = None
-        if checkpoint and groups.is_published(url := locations.locate(checkpoint.source or checkpoint.path)):
-            self.latest = Stored.open(url, "checkpoint")
+        self.latest = checkpoint.open() if checkpoint else None
+        if self.latest:
             identity.check(self.latest, solver)
         self._every = checkpoint.every if checkpoint else math.inf
         # A cluster can vanish with the whole state and no warning, so there the first iteration is saved.

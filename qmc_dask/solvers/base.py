@@ -45,6 +45,7 @@ class Solver:
     name: ClassVar[str]
     schema: ClassVar[Field]  # How a checkpoint holds the state.
     tol: ClassVar[float]
+    is_bayesian: ClassVar[bool] = False
     prefers_levels: ClassVar[bool] = True  # Whether a few distinct numbers are taken for ordered levels by default.
     patience: ClassVar[int] = 10  # Iterations without a better validation loss before stopping.
     copies: ClassVar[int] = 1  # Of the observations, when they stay in memory.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import StorageError
 from qmc_dask.factors import Factors
-from qmc_dask.store import groups
+from qmc_dask.store import groups, locations
 from qmc_dask.store.credentials import redact
 from qmc_dask.store.groups import Stored
 from qmc_dask.store.locations import Location
@@ -59,6 +59,11 @@ class Checkpoint:
     every: float = 60.0
     final: bool = True
     source: Location | None = None
+
+    def open(self) -> Stored | None:
+        """What there is to resume from."""
+        url = locations.locate(self.source or self.path)
+        return Stored.open(url, "checkpoint") if groups.is_published(url) else None
 
 
 class Identity(NamedTuple):

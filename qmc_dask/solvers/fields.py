@@ -140,6 +140,23 @@ class Maybe(Field):
 
 
 @dataclass(frozen=True)
+class Added(Field):
+    """A field that an earlier version of the format lacks. It is not stored while it has its default."""
+
+    inner: Field
+    default: Any = None
+
+    def names(self, prefix: str) -> list[str]:
+        return self.inner.names(prefix)
+
+    def flatten(self, value: Any, prefix: str) -> Named:
+        return iter(()) if value == self.default else self.inner.flatten(value, prefix)
+
+    def restore(self, source: Source, prefix: str) -> Any:
+        return self.inner.restore(source, prefix) if self.names(prefix)[0] in source.values else self.default
+
+
+@dataclass(frozen=True)
 class InBlocks(Field):
     """`Blocks` of a tall array, or of a record of such. Each array is stored as one."""
 

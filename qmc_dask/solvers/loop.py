@@ -43,6 +43,7 @@ class Loop:
     planner: Planner
     max_iter: int
     identity: Identity
+    restore: Callable[[Factors], Factors]  # To the user's terms.
     validate: Callable[[Problem, Factors], dict[str, float]] | None = None
     checkpoint: Checkpoint | None = None
     callback: Callable[[dict[str, Any]], Any] | None = None
@@ -118,7 +119,7 @@ class Loop:
         record, converged = {"iteration": iteration} | report.record, report.converged
         if self.validate:
             factors = self.solver.factors(self.problem, state)
-            errors = self.validate(self.problem, factors)
+            errors = self.validate(self.problem, self.restore(factors))
             record |= {f"validation_{name}": errors[name] for name in ("rmse", "log_loss")}
             loss = errors[self.problem.likelihood.criterion]
             if best is None or loss < best.loss or not report.usable:
@@ -169,7 +170,7 @@ class Loop:
         if best and best.iteration < len(history):
             reason += f"; iteration {best.iteration} of {len(history)} validated best"
             history = history[: best.iteration]
-        return Outcome(factors, history, bool(converged), reason)
+        return Outcome(self.restore(factors), history, bool(converged), reason)
 
     def _where_to_resume(self) -> str:
         if not (self.checkpoint and self.anchors.latest):

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from qmc_dask.data.recoding import Bins, Recoding
 from qmc_dask.factors import Factors, MeanFormula, Side, SidePrior
 from qmc_dask.kernels import links
 from qmc_dask.kernels.links import Link
 
-from .fields import Maybe, Record, Under, Value
+from .fields import Added, Maybe, Record, Under, Value
 
 LINK = Record(
     Link,
@@ -16,6 +17,7 @@ LINK = Record(
     centre="centre",
     unit="unit",
     inverse_noise="sharpness",
+    freedom=Added(Value("freedom"), np.inf),
 )
 _MEAN_FORMULA = Maybe(
     Record(MeanFormula, trend="trend", effects=Maybe(Value("hints")), count_range="counts"),
@@ -29,6 +31,14 @@ _SIDE = Record(
     counts="counts",
     prior=Record(SidePrior, precision="precision", scale_shape="shape", mean=Under("habit", _MEAN_FORMULA)),
 )
+_RECODING = Record(
+    Recoding,
+    lowest=Added(Value("lowest"), -np.inf),
+    highest=Added(Value("highest"), np.inf),
+    bins=Added(Record(Bins, edges="bin_edges", means="bin_means")),
+    typical_size=Added(Value("typical_size")),
+    largest_weight=Added(Value("largest_weight"), np.inf),
+)
 FACTORS = Record(
     Factors,
     rows=Under("rows", _SIDE),
@@ -36,4 +46,5 @@ FACTORS = Record(
     link=Under("link", LINK),
     offset="offset",
     bound="bound",
+    recoding=_RECODING,
 )

@@ -13,7 +13,7 @@ from .checksums import Checksum
 from .credentials import redact
 from .locations import kind_of, names_in, read_json
 
-VERSION = 1
+VERSION = 2
 GENERATION = re.compile(r"g[0-9a-f]{16}")
 
 

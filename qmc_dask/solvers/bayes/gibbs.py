@@ -14,12 +14,13 @@ import numpy as np
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
-from qmc_dask.kernels import links, products
+from qmc_dask.kernels import products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.gibbs import Draw, draw
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Posterior, RowPrior
 from qmc_dask.kernels.vectors import Array, pad
+from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers.base import Footprint, Report, Solver
 from qmc_dask.solvers.fields import InBlocks, Record, Under
@@ -89,6 +90,7 @@ class Gibbs(Solver):
     name = "gibbs"
     schema = SCHEMA
     tol = 0.0
+    is_bayesian = True
     patience = 50
     copies = 2
     reads_columns = True
@@ -132,9 +134,9 @@ class Gibbs(Solver):
 
         row_features = features.of_rows(problem, state.features)
         column_features = features.of_columns(problem, state.features)
-        rows, of_rows = _drawn(problem.by_row, state.rows, row_features, state.columns, link, rng, measure=False)
+        rows, of_rows = _drawn(problem.by_row, state.rows, row_features, state.columns, link, rng)
         rows = rows._replace(prior=rows.prior.draw(of_rows.moments, largest_scale, rng))
-        columns, of_columns = _drawn(problem.by_column, state.columns, column_features, rows, link, rng, measure=True)
+        columns, of_columns = _drawn(problem.by_column, state.columns, column_features, rows, link, rng, likelihood)
         columns = columns._replace(prior=columns.prior.draw(of_columns.moments, largest_scale, rng))
 
         terms, column_moments = of_columns.terms, of_columns.moments.by_count
@@ -189,13 +191,19 @@ class _Sums(NamedTuple):
 
     moments: Moments
     cross: Array  # With its running mean.
-    terms: Any  # Its `ThresholdTerms`, if it was measured.
+    terms: Any  # The likelihood's, if it was measured.
 
 
 def _drawn(
-    over: Pass, own: Chain, features: Blocks[Array], other: Chain, link: Link, rng: np.random.Generator, measure: bool
+    over: Pass,
+    own: Chain,
+    features: Blocks[Array],
+    other: Chain,
+    link: Link,
+    rng: np.random.Generator,
+    measure: Likelihood | None = None,
 ) -> tuple[Chain, _Sums]:
-    """One round, over blocks whose rows are the `own` side."""
+    """One round, over blocks whose rows are the `own` side. Any likelihood that is given measures the new draw."""
     others, seed = over.exchange.pull(other.draw), int(rng.integers(2**62))
     precision, floor = pad(own.prior.precision, np.float32), 1 / own.prior.covariance.trace()
     kept, sums = over.blocks.map_sum(
@@ -206,7 +214,7 @@ def _drawn(
 
 def _draw_block(
     block: Block, last: Draw, average: Posterior, features: Array, other: Draw,
-    prior: Prior, precision: Array, floor: float, link: Link, seed: int, measure: bool,
+    prior: Prior, precision: Array, floor: float, link: Link, seed: int, measure: Likelihood | None,
 ) -> tuple[tuple[Draw, Posterior], _Sums]:  # fmt: skip
     own, priors, terms = Draw(pad(last.factors, np.float32), last.scales.copy()), prior.at(features, block.counts), None
     row_prior = RowPrior(priors.means, precision, prior.scale_shape, floor)
@@ -214,6 +222,6 @@ def _draw_block(
     if measure:
         scores = products.scores(own.factors, other.factors, block.rows, block.columns)
         row_inverse_noise = np.repeat(own.scales * np.float32(link.inverse_noise), block.counts)
-        terms = links.threshold_terms(block, link, scores, row_inverse_noise * other.scales.take(block.columns))
+        terms = measure.terms(block, link, scores, row_inverse_noise * other.scales.take(block.columns))
     cross = averaging.cross_moment(own, average, priors.counts)
     return (own, average), _Sums(priors.moments(own.factors, own.scales), cross, terms)

@@ -1,21 +1,23 @@
 """The loss as if each observation had been left out, on a sample. Thresholds fitted to it suit new entries."""
 
+from typing import Any
+
 import numpy as np
 
-from qmc_dask.kernels import links, products
 from qmc_dask.kernels.block import Block
-from qmc_dask.kernels.links import Link, ThresholdTerms
+from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.random import derive
 from qmc_dask.kernels.variational import Posterior
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.parallel.lines import Indices
+from qmc_dask.solvers.leverage import left_out
 from qmc_dask.solvers.problem import Problem
 
 LEAST_SAMPLE = 12_000  # Observations, shared evenly among the levels.
 SAMPLE_SHARE = 1 / 512  # Of a data set so large that this is more.
-MOST_LEVERAGE = 0.5  # The correction is of first order, and blows up as an observation's leverage nears 1.
+MOST_LEVERAGE = 0.5  # Early in a fit the variances are too rough for more.
 
 
 def samples(problem: Problem) -> Blocks[Block]:
@@ -27,15 +29,10 @@ def samples(problem: Problem) -> Blocks[Block]:
     return blocks.map(_sample, exchange.touched, derive(problem.seed, 2), rates)
 
 
-def terms(sample: Block, likelihood: Likelihood, link: Link, rows: Posterior, columns: Posterior) -> ThresholdTerms:
-    """Without its own observation, a score of variance q would have q′ = q / (1 − w q), and be lower by g q′."""
-    row_of = sample.rows
-    scores, variances = products.score_moments(rows, columns, row_of, sample.columns)
-    scales = rows.scales.take(row_of) * columns.scales.take(sample.columns)
-    slopes, curvatures = links.slopes(sample.without_weights(), link, scores, scales * link.inverse_noise)
-    variances = variances / (1 - np.minimum(curvatures * variances, MOST_LEVERAGE))
-    inverse_noise = link.predictive_inverse_noise(scales, variances)
-    found = links.threshold_terms(sample, link, scores - slopes * variances, inverse_noise)
+def terms(sample: Block, likelihood: Likelihood, link: Link, rows: Posterior, columns: Posterior) -> Any:
+    """The likelihood's."""
+    scores, inverse_noise = left_out(sample.without_weights(), link, rows, columns, MOST_LEVERAGE)
+    found = likelihood.terms(sample, link, scores, inverse_noise)
     return found._replace(loss=found.loss + float(sample.weights @ likelihood.log_normaliser(inverse_noise)))
 
 

@@ -4,13 +4,13 @@ The equations are in `qmc_dask.kernels.variational`.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qmc_dask.kernels import products
 from qmc_dask.kernels.block import Block
-from qmc_dask.kernels.links import Link, ThresholdTerms
+from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import ColumnTerms, Packed, Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import Array, blank, pad
 from qmc_dask.likelihoods.base import Likelihood
@@ -46,7 +46,7 @@ class RowSums(NamedTuple):
     """What the driver gets."""
 
     moments: Moments
-    left_out: ThresholdTerms  # Of the leave-one-out sample.
+    left_out: Any  # The likelihood's terms for the leave-one-out sample.
     left_out_weight: float
 
 

@@ -53,6 +53,8 @@ def inherit(
     # Only a Bayesian model has variances and biases.
     earlier_bias = None if earlier.variances is None else np.flatnonzero(earlier.prior.precision.diagonal())[-1]
     picked = problem.spread(side, (earlier.means, earlier.variances), places)
+    if problem.init.factors.recoding.is_relative:
+        picked = picked.view(_without_magnitudes, earlier.prior.pinned)
     new, sums = picked.map_sum(_inherited, prior, len(shared), earlier_bias, scale, shift)
 
     inherited = shared if earlier_bias is None else [*shared, prior.free[-1]]
@@ -61,6 +63,11 @@ def inherit(
     coefficients[0, prior.free] = means[prior.free]
     covariance[inherited, inherited] = (squares - means**2)[inherited] + LEAST_VARIANCE
     return new, prior._replace(coefficients=coefficients, covariance=covariance)
+
+
+def _without_magnitudes(earlier: tuple[Array, Array], pinned: int) -> tuple[Array, Array]:
+    means, variances = earlier
+    return means / means[:, [pinned]], variances / means[:, [pinned]] ** 2
 
 
 def _inherited(

@@ -10,14 +10,14 @@ An iteration is a round over the observations and one over the columns, but for 
 import math
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
-from qmc_dask.kernels.links import Link, ThresholdTerms
+from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.random import derive, normals
 from qmc_dask.kernels.variational import PINNED_IN_COLUMNS, PINNED_IN_ROWS, Packed, Posterior
 from qmc_dask.kernels.vectors import Array, pad, padded
@@ -101,6 +101,7 @@ class Variational(Solver):
     name = "variational"
     schema = SCHEMA
     tol = 1e-4
+    is_bayesian = True
 
     def choose_rank(self, data: Observations) -> int:
         """With the biases, fourteen or thirty fill whole vectors. Dimensions that the data cannot support fade away."""
@@ -292,11 +293,11 @@ def _signal_to_noise(state: State) -> float:
     return float((1 + signal) * state.link.inverse_noise**2 / state.link.standard_variance)
 
 
-def _next_link(problem: Problem, state: State, phase: Phase, left_out: ThresholdTerms, residuals: float | None) -> Link:
-    """The edges take a Newton step on the leave-one-out loss, and the noise moves towards what is given or learned."""
+def _next_link(problem: Problem, state: State, phase: Phase, left_out: Any, residuals: float | None) -> Link:
+    """Edges or tails are fitted to the leave-one-out sample, and the noise moves towards what is given or learned."""
     if not phase.learns_link:
         return state.link
-    link = problem.likelihood.with_better_edges(state.link, left_out)
+    link = problem.likelihood.refined(state.link, left_out)
     wanted = link.inverse_noise
     if state.target is not None and phase.learns_priors:  # Until then the factors cannot grow to match.
         wanted = state.target

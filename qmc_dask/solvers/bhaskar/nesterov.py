@@ -118,7 +118,7 @@ class Descent:
     def _with_better_edges(self, state: State) -> State:
         """A larger σ tightens the bound on the solver's scale, so the factors shrink with it."""
         terms = points.threshold_terms(self.blocks, state.link, state.row_values, state.columns.values)
-        link = self.problem.likelihood.with_better_edges(state.link, terms)
+        link = self.problem.likelihood.refined(state.link, terms)
         columns = state.columns._replace(values=state.columns.values * min(1, state.link.unit / link.unit))
         return self._evaluated(state._replace(link=link, columns=columns))
 

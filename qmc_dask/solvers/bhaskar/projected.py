@@ -123,7 +123,7 @@ class ProjectedGradient(Solver):
         state = _armijo_step(problem, state, iteration)
         if has_new_link := is_time_for_edges(problem, iteration):
             terms = points.threshold_terms(problem.blocks, state.link, state.row_values, state.columns.values)
-            state = state._replace(link=problem.likelihood.with_better_edges(state.link, terms))
+            state = state._replace(link=problem.likelihood.refined(state.link, terms))
         if (shrink := _shrinkage(state)) < 1 or has_new_link:
             state = _moved(problem, state, shrink=shrink)
 

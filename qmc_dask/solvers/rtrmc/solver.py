@@ -121,7 +121,7 @@ class RTRMC(Solver):
         state, products = trust_region_step(model, forcing)
         if problem.likelihood.learns_edges:
             terms = points.threshold_terms(problem.blocks, state.link, state.rows, state.basis, state.offset)
-            state = state._replace(link=problem.likelihood.with_better_edges(state.link, terms))
+            state = state._replace(link=problem.likelihood.refined(state.link, terms))
         return self._with_penalty(problem, state, learned_penalty(model, state)), products
 
     def _revised(self, model: QuadraticModel) -> State | None:
