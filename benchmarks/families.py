@@ -1,6 +1,6 @@
 """Generated matrices of many kinds, each a trap for a solver that assumes tame numbers.
 
-A family is a function of a `Source`. It gives what is observed, and if that is corrupted, also what should be predicted.
+A family is a function of a `Source`. It gives what is observed, and if that is corrupted, also what is wanted.
 """
 
 from dataclasses import dataclass

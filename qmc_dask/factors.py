@@ -15,14 +15,16 @@ from qmc_dask.store.lazy import LazyArray
 
 # An array with a line for each id. A solver gives `Blocks` of it, and a large saved model has a `LazyArray`.
 Tall: TypeAlias = Any
+NEW_SHARE = 0.05  # Of the entries to come, those that are taken to be of new ids.
 
 
 class MeanFormula(NamedTuple):
-    """A new row's prior mean, from its n observed columns j: trend[0] + trend[1] log n + Σ effects[j] / √n."""
+    """A new row's prior mean, from its n columns j: trend[0] + trend[1] log n + Σ effects[j] / √(n + p)."""
 
     trend: Array  # (2, lanes)
     effects: Tall | None  # (columns, lanes)
-    count_range: Array  # (2,) The fewest and most observations of a row in training, to which log n is clipped.
+    count_range: Array  # (2,) To which n is clipped in log n.
+    padding: float = 0.0  # p
 
 
 class SidePrior(NamedTuple):
@@ -123,6 +125,15 @@ class Factors(NamedTuple):
         scores, variances = products.score_moments(self.rows, self.columns, rows, columns)
         scales = self.rows.scales[rows] * self.columns.scales[columns]
         return scores, self.link.predictive_inverse_noise(scales, variances)
+
+
+def likeness_to_unknown(counts: Array) -> Array:
+    """The weight of each known id in what is expected of an unknown one.
+
+    That may be new, and then as popular as any. Or it may be too rare to have been seen: by Good and Turing's rule such
+    ids have as many entries to come as those that were seen once.
+    """
+    return (NEW_SHARE * counts + (counts == 1)).astype(np.float32)
 
 
 def with_unknown(counts: Array) -> Array:

@@ -41,6 +41,11 @@ from qmc_dask.store import groups, locations
 from qmc_dask.store.locations import Location, is_location
 from qmc_dask.store.manifests import Entry
 
+NOTHING_LEARNED = (
+    "This fit has learned nothing beyond the averages of the rows and columns. Its leave-one-out RMSE is "
+    "{leave_one_out_rmse:.4g}, and theirs is {biases_rmse:.4g}."
+)
+
 
 def fit(
     data: Any,
@@ -176,6 +181,8 @@ def fit(
             matrix, description = loop.run(partial(destination.deliver, levels, settings | {"mean": train.tally.mean}))
     except np.linalg.LinAlgError as error:
         raise FitError(f"The fit broke down ({error}). Check any sigma or thresholds given.") from error
+    if description.converged and not description.diagnostics["beats_biases"]:
+        warnings.warn(NOTHING_LEARNED.format(**description.diagnostics), stacklevel=2)
     return Model(matrix, description, SeenSoFar(Seen(whole)))
 
 

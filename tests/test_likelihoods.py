@@ -6,6 +6,7 @@ from scipy import stats
 
 from qmc_dask import Gaussian, InputError, Logit, Probit, Student
 from qmc_dask.data.levels import Levels
+from qmc_dask.data.recoding import Recoding
 from qmc_dask.kernels import links
 from qmc_dask.kernels.links import Link
 from qmc_dask.likelihoods.choice import candidates, named
@@ -25,7 +26,7 @@ def test_an_ordinal_forecast_agrees_with_what_is_observed(family, noise):
     assert forecast.median().tolist() == [1, 2, 4]
     drawn = likelihood.observe(np.full(40_000, 0.1), np.random.default_rng(0))
     np.testing.assert_allclose(np.bincount(drawn) / len(drawn), chances[1], atol=0.01)
-    assert family.fitted(link).thresholds == pytest.approx(likelihood.thresholds)
+    assert family.fitted(link, Recoding()).thresholds == pytest.approx(likelihood.thresholds)
 
 
 def test_a_gaussian_forecast_is_in_the_users_units():
@@ -35,8 +36,8 @@ def test_a_gaussian_forecast_is_in_the_users_units():
         np.array([9.0, 20.0]),
     )
     np.testing.assert_allclose(forecast.misses(values).log_losses, -stats.norm.logpdf(values, [10, 13], [1.5, 6]))
-    assert Gaussian.fitted(Gaussian().with_noise(link, mean_square=0.25)).sigma == 1.5
-    assert Gaussian.fitted(Gaussian(0.3).with_noise(link, mean_square=0.25)).sigma == pytest.approx(0.3)
+    assert Gaussian.fitted(Gaussian().with_noise(link, mean_square=0.25), Recoding()).sigma == 1.5
+    assert Gaussian.fitted(Gaussian(0.3).with_noise(link, mean_square=0.25), Recoding()).sigma == pytest.approx(0.3)
 
 
 @pytest.mark.parametrize(

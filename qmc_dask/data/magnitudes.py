@@ -58,7 +58,7 @@ def divided(block: Block, levels: Levels, rows: Array, columns: Array) -> Block:
 def _sweep(levels: Levels, centre: float, short: Array, chunk: Chunk) -> tuple[Array, Array, Array]:
     logs = _logs(load_chunk(chunk), levels, centre)
     rows, _, sums = biases.sweep(logs, np.empty(0), short, SHRINKAGE)
-    return rows, sums, np.bincount(logs.columns, minlength=len(short))
+    return rows, sums[:, 0], sums[:, 1]
 
 
 def _logs(block: Block, levels: Levels, centre: float) -> Block:

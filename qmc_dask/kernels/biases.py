@@ -8,11 +8,12 @@ from .vectors import Array, read
 
 
 def sweep(block: Block, numbers: Array, column_biases: Array, shrinkage: float) -> tuple[Array, Array, Array]:
-    """Each row's bias given the columns', and its total weight; and each column's weighted sum of what the rows leave.
+    """Each row's bias given the columns', and its total weight; and the columns' sums.
 
+    Those are pairs: the weighted sum of what the rows leave, and the weight.
     `numbers` are those of the levels. A row's bias is drawn towards zero as if by `shrinkage` more observations.
     """
-    biases, weights, column_sums = np.empty(block.height), np.empty(block.height), np.zeros(len(column_biases))
+    biases, weights, column_sums = np.empty(block.height), np.empty(block.height), np.zeros((len(column_biases), 2))
     _sweep(block, numbers, column_biases.copy(), shrinkage, biases, weights, column_sums)
     return biases, weights, column_sums
 
@@ -37,4 +38,5 @@ def _sweep(
         biases[i], weights[i] = bias, total_weight
         for e in range(block.starts[i], block.starts[i + 1]):
             value, weight = _entry(block, numbers, e)
-            sums[read(block.columns, e)] += weight * (value - bias)
+            sums[read(block.columns, e), 0] += weight * (value - bias)
+            sums[read(block.columns, e), 1] += weight

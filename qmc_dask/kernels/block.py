@@ -100,6 +100,10 @@ class Block(NamedTuple):
         _chances(self, seed, out)
         return out
 
+    def fold(self, seed: int, folds: int, k: int, held_out: bool) -> "Block":
+        """The entries in the k-th of so many folds, or else the others."""
+        return self.take(np.flatnonzero(((self.chances(seed) * folds).astype(int) == k) == held_out))
+
     def sample(self, seed: int, rates: Array) -> Array:
         """The entries whose `chances` lie below the rate of their level; real values have one rate."""
         chances, entries = self.chances(seed), np.empty(self.size + 1, np.int64)

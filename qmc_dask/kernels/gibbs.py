@@ -117,7 +117,7 @@ def augment(link: Link, key: int, work: Array, n: int) -> None:
 
 @kernel
 def _draw(
-    block: Block, link: Link, own: Draw, prior: RowPrior, others: Array, scales: Array, seed: int,
+    block: Block, link: Link, own: Draw, prior: RowPrior, others: Array, scales: Array, seed: int, overshoot: float,
     work: Array, matrix: Array, root: Array, scratch: Array,
 ) -> None:  # fmt: skip
     gradient, difference, noise, whitened = scratch[0], scratch[1], scratch[2], scratch[3]
@@ -152,14 +152,27 @@ def _draw(
         whiten(root, matrix, prior.floor)
         fill_normal(stream(key, 2), noise)
         transform(whitened, root, gradient)
-        axpy(noise, 1.0, whitened)
+        assign(noise, math.sqrt(1 - overshoot**2), noise)
+        axpy(noise, 1 + overshoot, whitened)
         combine(difference, root, noise)  # A Newton step to the conditional mean, plus a draw about it.
         axpy(factor, 1.0, difference)
 
 
-def draw(block: Block, link: Link, own: Draw, prior: RowPrior, others: Array, scales: Array | None, seed: int) -> None:
-    """Replace the factors and scales of `own` by a draw given the other side's factors and any scales."""
+def draw(
+    block: Block,
+    link: Link,
+    own: Draw,
+    prior: RowPrior,
+    others: Array,
+    scales: Array | None,
+    seed: int,
+    overshoot: float = 0.0,
+) -> None:
+    """Replace the factors and scales of `own` by a draw given the other side's factors and any scales.
+
+    A new factor's correlation with the old one is −`overshoot`. That leaves its distribution as it is.
+    """
     scales = np.empty(0, np.float32) if scales is None else scales.copy()
     used, dtype = len(prior.precision), others.dtype
     matrices = room_for_gram(used, dtype), aligned(used, used, dtype), aligned(4, used, dtype)
-    _draw(block, link, own, prior, others, scales, seed, workspace(block.longest, dtype), *matrices)
+    _draw(block, link, own, prior, others, scales, seed, overshoot, workspace(block.longest, dtype), *matrices)

@@ -4,6 +4,7 @@ An observation says that score + noise fell between two edges, which coincide fo
 units of the noise they lie at a and b from the score, and the probability is f = F(b) − F(a).
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +45,10 @@ class Link(NamedTuple):
     @property
     def thresholds(self) -> Array:
         return self.upper[:-1]
+
+    @property
+    def noise_deviation(self) -> float:
+        return math.sqrt(self.standard_variance) / self.inverse_noise
 
     @property
     def standard_variance(self) -> float:

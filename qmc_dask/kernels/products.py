@@ -38,9 +38,15 @@ def scores(left: Array, right: Array, rows: Array, columns: Array) -> Array:
 
 def score_moments(left: Any, right: Any, rows: Array, columns: Array) -> tuple[Array, Array]:
     """The mean and variance of those entries, for independent factors. Each side has `means` and `variances`."""
-    out = np.empty((2, len(rows)), left.means.dtype)
-    _score_moments(left.means, left.variances, right.means, right.variances, rows, columns, out)
-    return out[0], out[1]
+    means, linear, product = score_parts(left, right, rows, columns)
+    return means, np.add(linear, product, out=linear)
+
+
+def score_parts(left: Any, right: Any, rows: Array, columns: Array) -> Array:
+    """(3, entries): the mean, and the variance in two parts. The second is Σ s t, which no mean has a part in."""
+    out = np.empty((3, len(rows)), left.means.dtype)
+    _score_parts(left.means, left.variances, right.means, right.variances, rows, columns, out)
+    return out
 
 
 @kernel
@@ -62,17 +68,18 @@ def _scores(left: Array, right: Array, rows: Array, columns: Array, out: Array) 
 
 
 @inline
-def _moments(u: Array, s: Array, v: Array, t: Array) -> tuple[float, float]:
-    mean = variance = zeros(u)
+def _moments(u: Array, s: Array, v: Array, t: Array) -> tuple[float, float, float]:
+    mean = linear = product = zeros(u)
     for k in range(0, len(u), simd_width(u)):
         a, b = load(u, k), load(v, k)
         mean += a * b
-        variance += (a * a + load(s, k)) * load(t, k) + load(s, k) * b * b
-    return total(mean), total(variance)
+        linear += a * a * load(t, k) + load(s, k) * b * b
+        product += load(s, k) * load(t, k)
+    return total(mean), total(linear), total(product)
 
 
 @kernel
-def _score_moments(u: Array, s: Array, v: Array, t: Array, rows: Array, columns: Array, out: Array) -> None:
+def _score_parts(u: Array, s: Array, v: Array, t: Array, rows: Array, columns: Array, out: Array) -> None:
     for e in range(len(rows)):
         i, j = rows[e], columns[e]
-        out[0, e], out[1, e] = _moments(u[i], s[i], v[j], t[j])
+        out[0, e], out[1, e], out[2, e] = _moments(u[i], s[i], v[j], t[j])

@@ -35,7 +35,9 @@ class Destination(NamedTuple):
         data = problem.data
         factors = outcome.factors.transposed() if data.labels.transposed else outcome.factors
         settings = settings | {"mean_weight": data.tally.mean_weight} | (self.notes or {})
-        description = Description(outcome.history, outcome.converged, outcome.stop_reason, settings)
+        description = Description(
+            outcome.history, outcome.converged, outcome.stop_reason, settings, outcome.diagnostics
+        )
         dtype = np.float32 if factors.is_bayesian else np.float64
         has_room = not (self.path or problem.runner.is_cluster or problem.plan.streamed)
         is_large = schema.is_large((problem.height + 1, padded(factors.lanes, dtype)), dtype)

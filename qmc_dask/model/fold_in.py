@@ -11,7 +11,7 @@ from qmc_dask.data import ids, magnitudes
 from qmc_dask.data.cells import Coded
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.triples import Triples
-from qmc_dask.factors import Factors, MeanFormula, Side, with_unknown
+from qmc_dask.factors import Factors, MeanFormula, Side, SidePrior, with_unknown
 from qmc_dask.kernels import assembly, newton, products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.dense import largest_entry
@@ -22,6 +22,7 @@ from .axes import Axis
 from .matrix import CompletedMatrix, as_observed
 
 STEPS = 40  # For each new row of a Bayesian model.
+GRADES = 4  # In which the prior widens as a new row has fewer entries.
 
 
 class _Additions(NamedTuple):
@@ -76,11 +77,11 @@ def _posteriors(block: Block, factors: Factors, known: Array) -> Side:
     prior, columns = factors.rows.prior, factors.columns
     assert prior.mean
     assert columns.variances is not None
-    row_prior = RowPrior(
-        pad(_prior_means(block, prior.mean, known), np.float32), pad(prior.precision, np.float32), prior.scale_shape
-    )
+    assert factors.rows.variances is not None
+    unknown = factors.rows.means[-1:][0, : factors.lanes], factors.rows.variances[-1:][0, : factors.lanes]
+    prior_means = pad(_prior_means(block, prior.mean, known, unknown[0]), np.float32)
     means = aligned(block.height + 1, factors.lanes, np.float32)
-    means[:-1] = row_prior.means
+    means[:-1] = prior_means
     rows = Posterior(means, blank(means), np.ones(len(means), np.float32))
     picked = Posterior(columns.means[known], columns.variances[known], columns.scales[known])
     own = np.ones(len(means), np.float32)
@@ -88,20 +89,41 @@ def _posteriors(block: Block, factors: Factors, known: Array) -> Side:
         others = picked.means[:, columns.prior.pinned]
         own[:-1] = magnitudes.of_new_rows(block, others, typical_size)
         block, picked = magnitudes.divided(block, Levels(), own[:-1], others), picked.magnified(1 / others)
-    sweep(block, factors.link, rows, row_prior, Packed.of(picked), STEPS, with_scales=prior.scale_shape < math.inf)
+    packed, has_scales = Packed.of(picked), prior.scale_shape < math.inf
+    lacking = np.round(GRADES * _lacking(block, prior.mean)) / GRADES
+    for share in np.unique(lacking):  # A sweep takes one precision, and passes over rows with no entries.
+        some = block.take(np.flatnonzero(np.repeat(lacking == share, block.counts)))
+        row_prior = RowPrior(prior_means, pad(_widened(prior, unknown[1], share), np.float32), prior.scale_shape)
+        sweep(some, factors.link, rows, row_prior, packed, STEPS, with_scales=has_scales)
     rows = rows.magnified(own)
     return Side(rows.means, rows.variances, rows.scales, with_unknown(block.counts), prior)
 
 
-def _prior_means(block: Block, formula: MeanFormula, known: Array) -> Array:
-    counts = block.counts[:, None]
-    means = formula.trend[0] + np.log(np.clip(counts, *formula.count_range)) * formula.trend[1]
+def _lacking(block: Block, formula: MeanFormula) -> Array:
+    """The share of the usual number of entries that each new row has yet to get."""
+    return np.maximum(1 - block.counts / formula.count_range[0], 0)
+
+
+def _prior_means(block: Block, formula: MeanFormula, known: Array, unknown: Array) -> Array:
+    """The entries that a row lacks are taken to be those of an unknown one."""
+    counts, lacking = np.maximum(block.counts, formula.count_range[0])[:, None], _lacking(block, formula)[:, None]
+    means = formula.trend[0] + np.log(np.minimum(counts, formula.count_range[1])) * formula.trend[1]
+    means += lacking * (unknown - means)
     if formula.effects is None:
         return means
     effects = formula.effects[np.minimum(known, len(formula.effects) - 1)]
     effects[known >= len(formula.effects)] = 0  # Columns that were themselves folded in have none.
     sums = products.multiply(block, np.ones(block.size, np.float32), pad(effects, np.float32))
-    return means + sums[:, : means.shape[1]] / np.sqrt(counts)
+    return means + sums[:, : means.shape[1]] / np.sqrt(counts + formula.padding)
+
+
+def _widened(prior: SidePrior, unknown_variances: Array, share: float) -> Array:
+    """The precision, with the covariance moved this far towards that of an unknown row."""
+    pinned = np.diag(prior.precision.diagonal() == 0)
+    covariance = np.linalg.inv(prior.precision + pinned)
+    return (
+        np.linalg.inv(covariance + share * np.diag(np.maximum(unknown_variances - covariance.diagonal(), 0))) - pinned
+    )
 
 
 def _points(block: Block, factors: Factors, known: Array) -> Side:

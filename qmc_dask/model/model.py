@@ -83,13 +83,18 @@ class Model(Summarised):
 
     @property
     def converged(self) -> bool:
-        """Whether the solver finished, as opposed to being stopped."""
+        """Whether the solver's diagnostic says that more work would change little."""
         return self.description.converged
 
     @property
     def stop_reason(self) -> str:
         """Why the fit ended."""
         return self.description.stop_reason
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        """That diagnostic; `leave_one_out_rmse`; `biases_rmse`, the same for biases alone; and `beats_biases`."""
+        return self.description.diagnostics
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -130,8 +135,9 @@ class Model(Summarised):
 
     @property
     def effective_rank(self) -> int:
-        """How many dimensions the data supports: those that stand out from the uncertainty about them."""
-        return summaries.effective_rank(self.matrix.base)
+        """The dimensions that matter: those that the data supports, down to a tenth of the stronger ones' variance."""
+        is_idle = self.matrix.base.is_bayesian and self.diagnostics.get("beats_biases") is False
+        return 0 if is_idle else summaries.effective_rank(self.matrix.base)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -147,7 +153,7 @@ class Model(Summarised):
             "iterations": len(self.history),
             "converged": self.converged,
             "stop_reason": self.stop_reason,
-        }
+        } | self.diagnostics
 
     def latent(self, rows: Any, columns: Any) -> Array:
         """(n,) entries of the completed low-rank matrix."""

@@ -25,6 +25,7 @@ class Description(NamedTuple):
     converged: bool
     stop_reason: str
     settings: dict[str, Any]
+    diagnostics: dict[str, Any]
 
 
 def flatten(
@@ -37,6 +38,7 @@ def flatten(
         "converged": description.converged,
         "stop_reason": description.stop_reason,
         "settings": description.settings,
+        "diagnostics": description.diagnostics,
         "levels": levels.tolist() or None,
     }
     return values, meta
@@ -45,7 +47,8 @@ def flatten(
 def restore(source: Source, meta: dict[str, Any]) -> tuple[CompletedMatrix, Description]:
     factors, levels = FACTORS.restore(source, "factors"), Levels.of(meta["levels"] or [])
     matrix = CompletedMatrix.of(source.get("row_ids"), source.get("column_ids"), factors, levels)
-    return matrix, Description(meta["history"], meta["converged"], meta["stop_reason"], meta["settings"])
+    diagnostics = meta.get("diagnostics", {})
+    return matrix, Description(meta["history"], meta["converged"], meta["stop_reason"], meta["settings"], diagnostics)
 
 
 def write(path: Location, values: dict[str, Any], meta: dict[str, Any], force: bool) -> None:

@@ -103,7 +103,15 @@ class Trials:
         runner = self.runner_for(planner.work)
         problem = Problem(prepared.data, likelihood, self.rank, self.seed, TOL, runner, planner.plan(runner))
         loop = Loop(
-            solver, problem, planner, ITERATIONS, Identity({}, {}), prepared.restored, callback=self._beat, show=False
+            solver,
+            problem,
+            planner,
+            ITERATIONS,
+            Identity({}, {}),
+            prepared.restored,
+            assesses=False,
+            callback=self._beat,
+            show=False,
         )
         matrix, _ = loop.run(partial(Destination(None).deliver, likelihood.levels(self.data.labels.levels), {}))
         return matrix

@@ -7,6 +7,7 @@ from qmc_dask.kernels.vectors import Array
 
 RUN, SAMPLED_RUNS = 2**15, 8  # Lines that are read at a time.
 SUPPORTED = 0.02  # The share of a dimension's variance that the data must have pinned down.
+MATTERS = 0.1  # Of the stronger dimensions' mean variance, where none counts for more than the noise's.
 
 
 def row_factors(rows: Side, factors: Factors) -> Array:
@@ -46,8 +47,18 @@ def effective_rank(factors: Factors) -> int:
     if not factors.is_bayesian:
         values = spectrum(factors)
         return int(np.count_nonzero(values > 1e-6 * values[0]))
+    factors = factors._replace(rows=_on_one_scale(factors.rows), columns=_on_one_scale(factors.columns))
     reliability = _reliability(factors.rows, factors.rank) * _reliability(factors.columns, factors.rank)
-    return int(np.count_nonzero(reliability > SUPPORTED))
+    supported = np.count_nonzero(reliability > SUPPORTED)
+    strengths = np.minimum((spectrum(factors)[:supported] / (factors.link.unit * factors.link.noise_deviation)) ** 2, 1)
+    means_so_far = strengths.cumsum() / np.arange(1, supported + 1)
+    return int(np.logical_and.accumulate(strengths[1:] > MATTERS * means_so_far[:-1]).sum() + min(supported, 1))
+
+
+def _on_one_scale(side: Side) -> Side:
+    """Without any magnitudes, which the pinned lane holds."""
+    magnitudes = side.means[:, [side.prior.pinned]]
+    return side._replace(means=side.means / magnitudes, variances=side.variances / magnitudes**2)
 
 
 def _sampled(side: Side) -> Side:

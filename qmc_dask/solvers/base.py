@@ -8,7 +8,7 @@ import numpy as np
 from qmc_dask.data.observations import ROW_WORK, Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
-from qmc_dask.kernels.vectors import padded
+from qmc_dask.kernels.vectors import Array, padded
 
 from .fields import Field
 from .problem import Problem
@@ -20,7 +20,8 @@ class Report(NamedTuple):
     """What one iteration tells the loop."""
 
     record: dict[str, Any]  # A line of the history, with at least the loss per observation.
-    converged: str = ""  # The reason, if there is no need to go on.
+    stop: str = ""  # The reason, if there is no use in going on.
+    falls_short: bool = False  # Whether it stops without having converged.
     usable: bool = True  # False while the state is only warming up, and should not be judged by validation.
 
 
@@ -45,6 +46,7 @@ class Solver:
     name: ClassVar[str]
     schema: ClassVar[Field]  # How a checkpoint holds the state.
     tol: ClassVar[float]
+    diagnostic: ClassVar[str]  # The figure in its history by which it is judged to have converged.
     is_bayesian: ClassVar[bool] = False
     prefers_levels: ClassVar[bool] = True  # Whether a few distinct numbers are taken for ordered levels by default.
     patience: ClassVar[int] = 10  # Iterations without a better validation loss before stopping.
@@ -80,3 +82,7 @@ class Solver:
     def factors(self, problem: Problem, state: Any) -> Factors:
         """With its tall arrays in `Blocks`."""
         raise NotImplementedError
+
+    def sample_moments(self, state: Any) -> tuple[Array, Array] | None:
+        """The mean and the variance of each score in `Problem.sample`, if it knows them better than its factors do."""
+        return None

@@ -35,7 +35,8 @@ class Progress(NamedTuple):
 
     state: Any
     history: list[dict[str, Any]]
-    converged: str = ""
+    stop: str = ""  # This and the next are as in a `Report`.
+    falls_short: bool = False
     best: Best | None = None
 
 
@@ -101,8 +102,9 @@ def save(path: Location, solver: Solver, problem: Problem, progress: Progress, i
         numbers = fields.write(draft, solver.schema.flatten(progress.state, "state"))
         if progress.best:
             numbers |= fields.write(draft, _BEST.flatten(progress.best, "best"))
-        meta = {"bounds": problem.plan.bounds, "history": progress.history, "converged": progress.converged}
-        return draft.publish(meta | {"numbers": numbers} | (identity.as_saved() if identity else {}))
+        meta = {"bounds": problem.plan.bounds, "history": progress.history, "numbers": numbers}
+        meta |= {"converged": progress.stop, "falls_short": progress.falls_short}
+        return draft.publish(meta | (identity.as_saved() if identity else {}))
 
 
 def restore(stored: Stored, solver: Solver, problem: Problem) -> Progress:
@@ -110,4 +112,5 @@ def restore(stored: Stored, solver: Solver, problem: Problem) -> Progress:
     if "best.loss" in source.values:
         best = _BEST.restore(source.lazily, "best")
         best = best._replace(factors=problem.spread_factors(best.factors))
-    return Progress(solver.schema.restore(source, "state"), stored.meta["history"], stored.meta["converged"], best)
+    state, meta = solver.schema.restore(source, "state"), stored.meta
+    return Progress(state, meta["history"], meta["converged"], meta.get("falls_short", False), best)

@@ -52,6 +52,7 @@ class Field:
     """Its methods take the `prefix` of the record that it belongs to."""
 
     def names(self, prefix: str) -> list[str]:
+        """Those that are always stored."""
         raise NotImplementedError
 
     def flatten(self, value: Any, prefix: str) -> Named:
@@ -147,13 +148,14 @@ class Added(Field):
     default: Any = None
 
     def names(self, prefix: str) -> list[str]:
-        return self.inner.names(prefix)
+        return []
 
     def flatten(self, value: Any, prefix: str) -> Named:
-        return iter(()) if value == self.default else self.inner.flatten(value, prefix)
+        is_default = value is None if self.default is None else value == self.default
+        return iter(()) if is_default else self.inner.flatten(value, prefix)
 
     def restore(self, source: Source, prefix: str) -> Any:
-        return self.inner.restore(source, prefix) if self.names(prefix)[0] in source.values else self.default
+        return self.inner.restore(source, prefix) if self.inner.names(prefix)[0] in source.values else self.default
 
 
 @dataclass(frozen=True)

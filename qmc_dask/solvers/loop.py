@@ -18,6 +18,7 @@ from qmc_dask.store.credentials import redact
 
 from . import checkpoints
 from .anchors import Anchors
+from .assessment import against_biases
 from .base import Solver
 from .checkpoints import Best, Checkpoint, Identity, Progress
 from .interrupts import deferred_interrupts
@@ -34,6 +35,7 @@ class Outcome(NamedTuple):
     history: list[dict[str, Any]]
     converged: bool
     stop_reason: str
+    diagnostics: dict[str, Any]
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Loop:
     identity: Identity
     restore: Callable[[Factors], Factors]  # To the user's terms.
     validate: Callable[[Problem, Factors], dict[str, float]] | None = None
+    assesses: bool = True  # Whether the result is compared with biases alone.
     checkpoint: Checkpoint | None = None
     callback: Callable[[dict[str, Any]], Any] | None = None
     show: bool | None = None
@@ -81,7 +84,7 @@ class Loop:
         if self.problem.runner.is_cluster or self.progress is _NOT_BEGUN:  # Threads lose nothing in a setback.
             self._begin()
         with self._saving_if_interrupted() as raise_any_interrupt:
-            while not self.progress.converged and len(self.progress.history) < min(self.max_iter, self.stop_at):
+            while not self.progress.stop and len(self.progress.history) < min(self.max_iter, self.stop_at):
                 self.progress = self._iterate()
                 self._save_if_due()
                 self._report()
@@ -116,7 +119,7 @@ class Loop:
             raise FitError(
                 f"The fit broke down in iteration {iteration}: {report.record}. Check any sigma or thresholds given."
             )
-        record, converged = {"iteration": iteration} | report.record, report.converged
+        record = {"iteration": iteration} | report.record
         if self.validate:
             factors = self.solver.factors(self.problem, state)
             errors = self.validate(self.problem, self.restore(factors))
@@ -125,8 +128,9 @@ class Loop:
             if best is None or loss < best.loss or not report.usable:
                 best = Best(iteration, loss, factors)
             elif iteration - best.iteration >= self.solver.patience:
-                converged = "the validation loss stopped improving"
-        return Progress(state, [*history, record | {"seconds": time.monotonic() - self.started}], converged, best)
+                report = report._replace(stop="the validation loss stopped improving", falls_short=False)
+        record |= {"seconds": time.monotonic() - self.started}
+        return Progress(state, [*history, record], report.stop, report.falls_short, best)
 
     def _report(self) -> None:
         """An iteration that had to be done again is not reported again."""
@@ -135,7 +139,7 @@ class Loop:
             return
         self.reported = record["iteration"]
         self.setbacks.clear()
-        self.bar.set_postfix({name: value for name, value in record.items() if "loss" in name}, refresh=False)
+        self.bar.set_postfix({name: value for name, value in record.items() if name.endswith("loss")}, refresh=False)
         self.bar.update()
         if self.callback and self.callback(dict(record)) is True:
             self.stop_at = self.reported
@@ -160,17 +164,20 @@ class Loop:
         self.progress = checkpoints.restore(self.anchors.latest, self.solver, self.problem)
 
     def _outcome(self) -> Outcome:
-        state, history, converged, best = self.progress
+        state, history, stop, falls_short, best = self.progress
         self.problem.forget()  # The model needs the room.
         factors = best.factors if best else self.solver.factors(self.problem, state)
         if stored := self.problem.data.stored:
             manifests.require_current(stored.url, stored.generation)
         is_stopped = self.stop_at < math.inf
-        reason = converged or ("stopped by the callback" if is_stopped else f"reached max_iter={self.max_iter}")
+        reason = stop or ("stopped by the callback" if is_stopped else f"reached max_iter={self.max_iter}")
         if best and best.iteration < len(history):
             reason += f"; iteration {best.iteration} of {len(history)} validated best"
             history = history[: best.iteration]
-        return Outcome(self.restore(factors), history, bool(converged), reason)
+        diagnostics = {name: value for name, value in history[-1].items() if name == self.solver.diagnostic}
+        if self.assesses:
+            diagnostics |= against_biases(self.problem, factors, self.solver.sample_moments(state))
+        return Outcome(self.restore(factors), history, bool(stop) and not falls_short, reason, diagnostics)
 
     def _where_to_resume(self) -> str:
         if not (self.checkpoint and self.anchors.latest):

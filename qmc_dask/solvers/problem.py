@@ -12,6 +12,7 @@ import numpy as np
 from qmc_dask.data.observations import Observations
 from qmc_dask.factors import Factors
 from qmc_dask.kernels.block import Block
+from qmc_dask.kernels.random import derive
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.parallel import storing
@@ -19,6 +20,8 @@ from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.parallel.exchange import Exchange
 from qmc_dask.parallel.layouts import Bounds, Home, Layout
 from qmc_dask.parallel.runners import Runner
+
+from .samples import Place, Sample, rates_for
 
 T = TypeVar("T")
 Reader = Callable[[int, int], Callable[[], Block]]
@@ -147,6 +150,21 @@ class Problem:
         reader = self._relative(self.data.column_reader)
         return Pass.read(self.runner, self.columns.layout, self.rows.layout, reader, not self.plan.streamed)
 
+    @cached_property
+    def sample(self) -> Blocks[Sample]:
+        """Of `by_row`."""
+        return self.sample_of(self.by_row)
+
+    @cached_property
+    def sample_places(self) -> Blocks[Place]:
+        """Of each block's part in the whole sample, whose order does not depend on the blocks."""
+        firsts, sizes = zip(*self.sample.view(_first_and_size).collect(), strict=True)
+        ends = np.cumsum(sizes).tolist()
+        return self.sample.view(_place, dict(zip(firsts, ends, strict=True)), ends[-1])
+
+    def sample_of(self, over: Pass) -> Blocks[Sample]:
+        return over.blocks.map(Sample.of, over.exchange.touched, derive(self.seed, 2), rates_for(self.data))
+
     def spread(self, side: Blocks[range], whole: T, places: Array | None = None) -> Blocks[T]:
         """An array with a line for each of `rows` or of `columns`, or a record of such, cut into their blocks."""
         return storing.spread(self.runner, side.layout, whole, places)
@@ -192,6 +210,15 @@ def _load(read: Callable[[], Block], mean_weight: float) -> Block:
     block = read()
     # Weights are relative. Otherwise their unit would pass for an amount of evidence.
     return block._replace(weights=block.weights / np.float32(mean_weight)) if mean_weight else block
+
+
+def _first_and_size(sample: Sample) -> tuple[int, int]:
+    return sample.block.first, sample.block.size
+
+
+def _place(sample: Sample, ends: dict[int, int], total: int) -> Place:
+    end = ends[sample.block.first]
+    return Place(slice(end - sample.block.size, end), total)
 
 
 def _compacted(read: Callable[[], Block], width: int) -> tuple[Block, Array]:

@@ -20,7 +20,13 @@ LINK = Record(
     freedom=Added(Value("freedom"), np.inf),
 )
 _MEAN_FORMULA = Maybe(
-    Record(MeanFormula, trend="trend", effects=Maybe(Value("hints")), count_range="counts"),
+    Record(
+        MeanFormula,
+        trend="trend",
+        effects=Maybe(Value("hints")),
+        count_range="counts",
+        padding=Added(Value("padding"), 0.0),
+    ),
     fillers={"counts": np.ones(2)},
 )
 _SIDE = Record(

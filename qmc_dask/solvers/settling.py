@@ -10,13 +10,17 @@ def remember(losses: Array, loss: float, window: int) -> Array:
     return np.append(losses, loss)[-window:]
 
 
+def change(losses: Array) -> float:
+    """In an iteration, from their first half to their second."""
+    if len(losses) < 2:
+        return 0.0
+    earlier, later = np.array_split(losses, 2)
+    return float(later.mean() - earlier.mean()) / (len(losses) / 2)
+
+
 def has_settled(losses: Array, window: int, tol: float, rise: float = 1.0) -> bool:
-    """Whether the loss fell by less than `tol` an iteration, from the first half of the window to the second.
+    """Whether the loss fell by less than `tol` an iteration over the window.
 
     It may also have risen, by up to `rise` times as much.
     """
-    if len(losses) < window:
-        return False
-    earlier, later = np.array_split(losses[-window:], 2)
-    fall = (earlier.mean() - later.mean()) / (window / 2)
-    return bool(-rise * tol < fall < tol)
+    return len(losses) >= window and -tol < change(losses[-window:]) < rise * tol

@@ -14,7 +14,7 @@ from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.parallel.blocks import Blocks
 
-from .basis import ChangeOfBasis, canonical, padded_product
+from .basis import ChangeOfBasis, padded_product
 from .priors import Prior
 
 
@@ -44,9 +44,10 @@ def cross_moment(draw: Draw, average: Posterior, counts: Array) -> Array:
     return (draw.factors * counts.astype(np.float32)[:, None]).T @ average.means
 
 
-def common_basis(row_moments: Array, column_moments: Array, crosses: tuple[Array, Array]) -> ChangeOfBasis:
-    """The canonical basis of the current draw, rotated onto the running mean as in Procrustes' problem."""
-    lanes, rank, change = len(row_moments), len(row_moments) - 2, canonical(row_moments, column_moments)
+def aligned(change: ChangeOfBasis, crosses: tuple[Array, Array]) -> ChangeOfBasis:
+    """The change, followed by the rotation of the current draw onto the running mean, as in Procrustes' problem."""
+    lanes, rank = len(change.rows), len(change.rows) - 2
+    change = ChangeOfBasis(change.rows.copy(), change.columns.copy())
     overlap = sum(matrix[:, :rank].T @ cross[:lanes, :rank] for matrix, cross in zip(change, crosses, strict=True))
     left, _, right = np.linalg.svd(overlap)
     for matrix in change:
@@ -56,25 +57,26 @@ def common_basis(row_moments: Array, column_moments: Array, crosses: tuple[Array
 
 def centred(
     likelihood: Likelihood, link: Link, change: ChangeOfBasis, column_moments: Array
-) -> tuple[Link, ChangeOfBasis]:
-    """Learned thresholds and the mean score drift together, which is no uncertainty. Take the drift out."""
+) -> tuple[Link, ChangeOfBasis, float]:
+    """Without the drift that learned thresholds and the mean score share, which is no uncertainty; and that drift."""
     mean_score = (
         column_moments[PINNED_IN_COLUMNS]
         @ change.columns[:, COLUMN_BIAS]
         / column_moments[PINNED_IN_COLUMNS, PINNED_IN_COLUMNS]
     )
     if (shifted := likelihood.recentred(link, mean_score)) is None:
-        return link, change
+        return link, change, 0.0
     columns = change.columns.copy()
     columns[PINNED_IN_COLUMNS, COLUMN_BIAS] -= mean_score
-    return shifted, change._replace(columns=columns)
+    return shifted, change._replace(columns=columns), mean_score
 
 
 def blended_link(average: Link, drawn: Link, share: float) -> Link:
+    """Given thresholds are the edges times the unit. They stay put, since the edges and 1 / unit are averaged alike."""
     return drawn._replace(
         lower=_blend(average.lower, drawn.lower, share),
         upper=_blend(average.upper, drawn.upper, share),
-        unit=_blend(average.unit, drawn.unit, share),
+        unit=average.unit / _blend(1, average.unit / drawn.unit, share),
         inverse_noise=_blend(average.inverse_noise, drawn.inverse_noise, share),
     )
 

@@ -1,15 +1,16 @@
 """Pattern features: what can be told of a row or a column from where its entries lie, whatever their values.
 
 They are a constant, the log of the count, and the leading singular vectors of the mask of observed entries, with each
-entry divided by the roots of its row's and its column's counts. Each side's are made orthogonal, with mean square 1
-over its non-empty rows. The Bayesian solvers regress each side's prior mean on them.
+entry divided by the roots of its row's and its column's counts. Those counts are padded, as in the regularised spectral
+clustering of Qin and Rohe, or a vector would single out a few rare ids that share one rater. Each side's features are
+made orthogonal, with mean square 1 over its non-empty rows. The Bayesian solvers regress its prior mean on them.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.factors import MeanFormula
+from qmc_dask.factors import MeanFormula, likeness_to_unknown
 from qmc_dask.kernels import products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.random import derive, normals
@@ -22,16 +23,22 @@ PASSES = 3  # With two, the error on large rating sets is a little higher.
 FEWEST, MOST = 32, 256  # Singular vectors. Many help small data most, and there they cost little.
 BUDGET = 8_000_000  # Entries that may be visited for each sixteen of them, a row or column counting as ten.
 ABOVE_RANDOM = 1.1  # Below this multiple of a random pattern's top eigenvalue, the vectors would only add noise.
+UNEVEN = 2.0  # Counts tell nothing unless their variance is this many times what chance would give.
+PADDING = 0.5  # Of each count, as a share of its side's mean.
 COUNT_FEATURES = 2  # The constant and the log of the count, which come first.
 
 
 class Features(NamedTuple):
     """What tasks rebuild their rows' features from, and the columns' own."""
 
-    basis: Blocks[Array]  # (columns, k): a row's raw features are the sum over its columns, divided by √n. k may be 0.
+    basis: Blocks[
+        Array
+    ]  # (columns, k): a row's raw features are the sum over its columns, over √(n + padding). k may be 0.
     row_map: Array  # From 1, log n and the raw features to the final ones.
     column_features: Blocks[Array]
     column_map: Array
+    row_padding: float = 0.0
+    column_padding: float = 0.0
 
     @property
     def size(self) -> int:
@@ -41,27 +48,38 @@ class Features(NamedTuple):
 def find(problem: Problem) -> Features:
     """Takes `PASSES` passes over the observations."""
     (blocks, exchange), counts = problem.by_row, problem.counts_of_columns
-    first_vector = counts.view(_first_vector, problem.size)
+    row_counts, column_counts = (x[x > 0] for x in problem.data.tally.counts)
+    row_padding, column_padding = (PADDING * float(x.mean()) for x in (row_counts, column_counts))
+    padded = counts.view(np.add, column_padding)
+    first_vector = counts.view(_first_vector, padded)
 
     def deflated(vectors: Blocks[Array]) -> Blocks[Array]:
-        """The first singular vector only restates the counts. Without it, features have mean zero."""
-        vectors, along = vectors.map_sum(_with_component, first_vector)
-        return vectors.view(_without_component, first_vector, along)
+        """The first singular vector only restates the counts."""
+        vectors, (along, square) = vectors.map_sum(_with_component, first_vector)
+        return vectors.view(_without_component, first_vector, along / square)
 
-    def multiply(basis: Blocks[Array]) -> tuple[Blocks[Array], Array]:
-        _, image, row_grams = exchange.push(blocks.view(_multiply, exchange.pull(basis.view(_normalised, counts))))
-        row_gram = row_grams.first()
-        return deflated(image.view(_normalised, counts)), row_gram()
+    def multiply(basis: Blocks[Array]) -> tuple[Blocks[Array], tuple[Blocks[Array], Array]]:
+        pulled = exchange.pull(basis.view(_normalised, padded))
+        _, sums, row_grams = exchange.push(blocks.view(_multiply, pulled, row_padding))
+        row_gram, image = row_grams.first(), sums.view(_normalised, padded)
+        return deflated(image), (image, row_gram())
 
     start = problem.columns.view(_random_vectors, counts, derive(problem.seed, 1), _vector_count(problem))
-    basis, image, row_gram = spectral.subspace_iteration(multiply, deflated(start), PASSES)
-    if np.linalg.eigvalsh(row_gram[COUNT_FEATURES:, COUNT_FEATURES:])[-1] <= ABOVE_RANDOM * _random_edge(problem):
+    basis, _, (image, row_gram) = spectral.subspace_iteration(multiply, deflated(start), PASSES)
+    if np.linalg.eigvalsh(row_gram[COUNT_FEATURES:, COUNT_FEATURES:])[-1] <= ABOVE_RANDOM * _random_edge(
+        row_counts, column_counts
+    ):
         basis = image = counts.view(_no_vectors)
         row_gram = row_gram[:COUNT_FEATURES, :COUNT_FEATURES]
     raw = counts.view(_raw, image)
-    column_map = _orthogonalising_map(raw.sum(_gram))
+    column_map = _orthogonalising_map(raw.sum(_gram), _are_uneven(column_counts, len(row_counts)))
     return Features(
-        basis.map(_normalised, counts), _orthogonalising_map(row_gram), raw.map(np.matmul, column_map), column_map
+        basis=basis.map(_normalised, padded),
+        row_map=_orthogonalising_map(row_gram, _are_uneven(row_counts, len(column_counts))),
+        column_features=raw.map(np.matmul, column_map),
+        column_map=column_map,
+        row_padding=row_padding,
+        column_padding=column_padding,
     )
 
 
@@ -89,11 +107,12 @@ def as_formulas(
             blocks, exchange = problem.by_row
             row_effects = found.basis.view(np.matmul, rows[COUNT_FEATURES:])
             pulled = exchange.pull(found.basis.view(np.matmul, columns[COUNT_FEATURES:]))
-            column_effects = blocks.view(_effects_on_columns, pulled)
+            column_effects = blocks.view(_effects_on_columns, pulled, found.row_padding)
+    row_padding, column_padding = (0.0, 0.0) if found is None else (found.row_padding, found.column_padding)
     row_range, column_range = problem.derived(_count_ranges)
     return (
-        MeanFormula(rows[:COUNT_FEATURES], row_effects, row_range),
-        MeanFormula(columns[:COUNT_FEATURES], column_effects, column_range),
+        MeanFormula(rows[:COUNT_FEATURES], row_effects, row_range, row_padding),
+        MeanFormula(columns[:COUNT_FEATURES], column_effects, column_range, column_padding),
     )
 
 
@@ -102,14 +121,23 @@ def _vector_count(problem: Problem) -> int:
     return min(int(np.clip(affordable, FEWEST, MOST)), problem.width // 2 + 1)
 
 
-def _random_edge(problem: Problem) -> float:
-    """The largest squared singular value that entries placed at random, with these counts, would give."""
-    height, width = (int(np.count_nonzero(counts)) for counts in problem.data.tally.counts)
-    return (height**0.5 + width**0.5) ** 2 * (1 / problem.size - 1 / (height * width)) + 1e-6
+def _random_edge(row_counts: Array, column_counts: Array) -> float:
+    """About the largest squared singular value that entries placed at random, with these counts, would give."""
+    rows, columns = (x / (x + PADDING * x.mean()) for x in (row_counts, column_counts))  # What padding leaves of each.
+    roots = (np.sqrt(own.sum() * np.average(other, weights=other)) for own, other in [(rows, columns), (columns, rows)])
+    return float(sum(roots) ** 2 * (1 / row_counts.sum() - 1 / (len(rows) * len(columns))) + 1e-6)
+
+
+def _are_uneven(counts: Array, most: int) -> bool:
+    return bool(counts.var() > UNEVEN * counts.mean() * (1 - counts.mean() / most))
 
 
 def _count_ranges(problem: Problem) -> list[Array]:
-    return [np.array([counts[counts > 0].min(), counts.max()], float) for counts in problem.data.tally.counts]
+    """A new id's few entries show only that it is new, so it counts as having at least those of an unknown one."""
+    return [
+        np.array([np.exp(np.average(np.log(np.maximum(counts, 1)), weights=likeness_to_unknown(counts))), counts.max()])
+        for counts in problem.data.tally.counts
+    ]
 
 
 def _random_vectors(columns: range, counts: Array, seed: int, size: int) -> Array:
@@ -120,12 +148,12 @@ def _no_vectors(counts: Array) -> Array:
     return np.empty((len(counts), 0), np.float32)
 
 
-def _first_vector(counts: Array, total: int) -> Array:
-    return np.sqrt(counts / total, dtype=np.float32)
+def _first_vector(counts: Array, padded: Array) -> Array:
+    return (counts / np.sqrt(padded)).astype(np.float32)
 
 
-def _with_component(vectors: Array, direction: Array) -> tuple[Array, Array]:
-    return vectors, direction @ vectors
+def _with_component(vectors: Array, direction: Array) -> tuple[Array, tuple[Array, float]]:
+    return vectors, (direction @ vectors, float(direction @ direction))
 
 
 def _without_component(vectors: Array, direction: Array, along: Array) -> Array:
@@ -140,11 +168,11 @@ def _gram(features: Array) -> Array:
     return (features.T @ features).astype(float)
 
 
-def _orthogonalising_map(gram: Array) -> Array:
+def _orthogonalising_map(gram: Array, with_count: bool) -> Array:
     """Gram–Schmidt in three groups: the constant, the log of the count, and the singular vectors."""
     size = len(gram)
     result = np.zeros((size, size))
-    for group in (slice(0, 1), slice(1, COUNT_FEATURES), slice(COUNT_FEATURES, size)):
+    for group in (slice(0, 1), slice(1, 1 + with_count), slice(COUNT_FEATURES, size)):
         fresh = np.eye(size)[:, group] - result @ (result.T @ gram[:, group])
         left = fresh.T @ gram @ fresh
         if left.trace() > 1e-4 * gram[group, group].trace():  # Otherwise the earlier groups span it, but for rounding.
@@ -160,13 +188,13 @@ def _raw(counts: Array, sums: Array) -> Array:
     return np.hstack([_constant(counts), np.log(np.maximum(counts, 1), dtype=np.float32)[:, None], sums])
 
 
-def _mask_entries(block: Block) -> Array:
-    return np.repeat(1 / np.sqrt(np.maximum(block.counts, 1), dtype=np.float32), block.counts)
+def _mask_entries(block: Block, padding: float) -> Array:
+    return np.repeat(1 / np.sqrt(np.maximum(block.counts, 1) + padding, dtype=np.float32), block.counts)
 
 
-def _multiply(block: Block, basis: Array) -> tuple[None, Array, Array]:
+def _multiply(block: Block, basis: Array, padding: float) -> tuple[None, Array, Array]:
     """Mᵀ M basis for the block's part M of the mask, and the Gram matrix of its rows' raw features."""
-    entries, size = _mask_entries(block), basis.shape[1]
+    entries, size = _mask_entries(block, padding), basis.shape[1]
     sums = products.multiply(block, entries, pad(basis, np.float32))
     image = products.multiply_transposed(block, entries, sums, len(basis))[:, :size]
     return None, image, _gram(_raw(block.counts, sums[:, :size]))
@@ -175,15 +203,15 @@ def _multiply(block: Block, basis: Array) -> tuple[None, Array, Array]:
 def _row_features(problem: Problem, found: Features) -> Blocks[Array]:
     """Where memory is so short that the store is streamed, each pass works them out again."""
     blocks, exchange = problem.by_row
-    features = blocks.view(_features_of, exchange.pull(found.basis), found.row_map)
+    features = blocks.view(_features_of, exchange.pull(found.basis), found.row_map, found.row_padding)
     return features if problem.plan.streamed else features.kept()
 
 
-def _features_of(block: Block, basis: Array, row_map: Array) -> Array:
-    sums = products.multiply(block, _mask_entries(block), pad(basis, np.float32))
+def _features_of(block: Block, basis: Array, row_map: Array, padding: float) -> Array:
+    sums = products.multiply(block, _mask_entries(block, padding), pad(basis, np.float32))
     return _raw(block.counts, sums[:, : basis.shape[1]]) @ row_map
 
 
-def _effects_on_columns(block: Block, coefficients: Array) -> Array:
-    effects = products.multiply(block, _mask_entries(block) ** 2, pad(coefficients, np.float32))
+def _effects_on_columns(block: Block, coefficients: Array, padding: float) -> Array:
+    effects = products.multiply(block, _mask_entries(block, padding) ** 2, pad(coefficients, np.float32))
     return np.ascontiguousarray(effects[:, : coefficients.shape[1]])

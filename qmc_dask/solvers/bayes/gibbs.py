@@ -5,40 +5,41 @@ observations in column order. Factors travel, and Gram matrices never do. The mo
 every factor over the draws, like a variational one.
 """
 
+import math
 from dataclasses import dataclass
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
-from qmc_dask.kernels import products
-from qmc_dask.kernels.block import Block
-from qmc_dask.kernels.gibbs import Draw, draw
+from qmc_dask.kernels.gibbs import Draw
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Posterior, RowPrior
-from qmc_dask.kernels.vectors import Array, pad
-from qmc_dask.likelihoods.base import Likelihood
+from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Posterior
+from qmc_dask.kernels.vectors import Array
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers.base import Footprint, Report, Solver
-from qmc_dask.solvers.fields import InBlocks, Record, Under
-from qmc_dask.solvers.problem import Pass, Problem
+from qmc_dask.solvers.fields import Added, InBlocks, Record, Under
+from qmc_dask.solvers.problem import Problem
 from qmc_dask.solvers.schema import LINK
 
 from . import averaging, features, schedule, sides
 from .averaging import Chain
+from .basis import canonical
+from .drawing import Sweep, drawn, likelihood_terms, sample_scores
 from .features import Features
-from .priors import Moments, Prior
+from .hyperpriors import USUAL_SIGNAL
+from .priors import Prior
 from .schema import FEATURES, POSTERIOR, PRIOR
+from .tracking import ENOUGH_DRAWS, Track
 from .variational import Variational
 
 WARM_UP = 14  # Variational iterations, by which every part of the model has come in.
+# Each factor is drawn this far past its conditional mean, as in Adler's over-relaxation, so the chain travels further.
+OVERSHOOT = 0.5
+SPREADING = 10  # Sweeps without that, in which the factors spread out from their variational means.
 BURN_IN_SHARE = 0.2  # Of a draw in the short running average that, during the burn-in, only fixes the basis.
-# The largest scale of the hyperpriors. Weak dimensions act like noise. If the noise is learned that does no harm,
-# and keeping them pays. If it is given, they would inflate the scores, so they are allowed to vanish.
-BROAD, SPARSE = 2.0, 0.02
 
 
 class State(NamedTuple):
@@ -47,6 +48,7 @@ class State(NamedTuple):
     link: Link
     average_link: Link
     features: Features | None
+    track: Track | None = None
 
 
 def _chain(side: str) -> Under:
@@ -68,6 +70,7 @@ SCHEMA = Record(
     link=Under("link", LINK),
     average_link=Under("average_link", LINK),
     features=Under("habits", FEATURES),
+    track=Under("track", Added(Record(Track, means="means", variances="variances", probes="probes"))),
 )
 
 
@@ -90,6 +93,7 @@ class Gibbs(Solver):
     name = "gibbs"
     schema = SCHEMA
     tol = 0.0
+    diagnostic = "effective_draws"
     is_bayesian = True
     patience = 50
     copies = 2
@@ -124,104 +128,83 @@ class Gibbs(Solver):
             problem.pulse("warming up")
             iteration += 1
             warm, _ = self._variational.step(problem, warm, iteration)
-        rows = _first_chain(warm.rows, warm.row_prior, problem.height)
-        columns = _first_chain(warm.columns, warm.column_prior, problem.height)
+        variance = _first_variance(problem, warm.link)
+        rows = _first_chain(warm.rows, warm.row_prior, variance)
+        columns = _first_chain(warm.columns, warm.column_prior, variance)
         return State(rows, columns, warm.link, warm.link, warm.features)
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
-        likelihood, link, rng = problem.likelihood, state.link, np.random.default_rng([problem.seed, iteration])
-        largest_scale = (SPARSE if likelihood.fixes_noise else BROAD) / link.inverse_noise
+        likelihood, rng = problem.likelihood, np.random.default_rng([problem.seed, iteration])
+        sweep = Sweep(likelihood, state.link, OVERSHOOT if iteration > SPREADING else 0.0)
 
+        # 1. Draw each side, and its prior, given the other.
         row_features = features.of_rows(problem, state.features)
         column_features = features.of_columns(problem, state.features)
-        rows, of_rows = _drawn(problem.by_row, state.rows, row_features, state.columns, link, rng)
-        rows = rows._replace(prior=rows.prior.draw(of_rows.moments, largest_scale, rng))
-        columns, of_columns = _drawn(problem.by_column, state.columns, column_features, rows, link, rng, likelihood)
-        columns = columns._replace(prior=columns.prior.draw(of_columns.moments, largest_scale, rng))
+        of_sample = sample_scores, problem.sample, problem.sample_places
+        rows, of_rows = drawn(problem.by_row, state.rows, row_features, state.columns, sweep, rng, *of_sample)
+        columns, of_columns = drawn(
+            problem.by_column, state.columns, column_features, rows, sweep, rng, likelihood_terms, sweep
+        )
 
-        terms, column_moments = of_columns.terms, of_columns.moments.by_count
-        loss = terms.loss / problem.size + float(likelihood.log_normaliser(link.inverse_noise))
-        link = likelihood.drawn(link, terms, problem.size, rng)
+        # 2. Draw the link.
+        terms, column_moments = of_columns.measured, of_columns.moments.by_count
+        loss = terms.loss / problem.size + float(likelihood.log_normaliser(state.link.inverse_noise))
+        link = likelihood.drawn(state.link, terms, problem.size, rng)
         link = link._replace(inverse_noise=min(link.inverse_noise, schedule.MOST_INVERSE_NOISE))
 
+        # 3. Put all into a common basis, and add it to the averages.
         burn_in, draws = self.sweeps(problem.data)
         share = 1 / (iteration - burn_in) if iteration > burn_in else BURN_IN_SHARE
-        change = averaging.common_basis(of_rows.moments.by_count, column_moments, (of_rows.cross, of_columns.cross))
-        centred_link, change = averaging.centred(likelihood, link, change, column_moments)
+        change = canonical(of_rows.moments.by_count, column_moments)
+        if share < 1:  # The first draw that counts keeps the basis in which diagonal variances lose least.
+            change = averaging.aligned(change, (of_rows.cross, of_columns.cross))
+        centred_link, change, shift = averaging.centred(likelihood, link, change, column_moments)
+        scores = of_rows.measured.astype(float) - shift
+        track = state.track.including(scores) if state.track and iteration > burn_in + 1 else Track.of(scores)
         state = state._replace(
             rows=rows.including_draw(change.rows, share),
             columns=columns.including_draw(change.columns, share),
             link=link,
             average_link=averaging.blended_link(state.average_link, centred_link, share),
+            track=track,
         )
-        done = f"{draws} draws were averaged" if iteration >= burn_in + draws else ""
-        return state, Report({"loss": loss}, done, usable=iteration > burn_in + min(draws // 2, 30))
+
+        record = {"loss": loss, "effective_draws": track.effective_draws}
+        if iteration < burn_in + draws:
+            return state, Report(record, usable=iteration > burn_in + min(draws // 2, 30))
+        if record["effective_draws"] < ENOUGH_DRAWS:
+            return state, Report(record, f"{draws} draws were averaged, which is too few here", falls_short=True)
+        return state, Report(record, f"{draws} draws were averaged")
+
+    def sample_moments(self, state: State) -> tuple[Array, Array] | None:
+        track = state.track
+        return (track.means, track.variances) if track and len(track.probes) >= ENOUGH_DRAWS else None
 
     def factors(self, problem: Problem, state: State) -> Factors:
-        row_prior, column_prior = state.rows.average_prior, state.columns.average_prior
-        row_formula, column_formula = features.as_formulas(
-            problem, state.features, row_prior.coefficients, column_prior.coefficients
-        )
-        rows = sides.as_side(state.rows.average, problem.counts_of_rows, row_prior, row_formula)
-        columns = sides.as_side(state.columns.average, problem.counts_of_columns, column_prior, column_formula)
-        return Factors(rows, columns, state.average_link)
+        posteriors = state.rows.average, state.columns.average
+        priors = state.rows.average_prior, state.columns.average_prior
+        return Factors(*sides.as_sides(problem, posteriors, priors, state.features), state.average_link)
 
     @property
     def _variational(self) -> Variational:
         return Variational(self.scales, self.implicit)
 
 
-def _first_chain(posterior: Blocks[Posterior], prior: Prior, height: int) -> Chain:
-    """Variational Bayes switches weak dimensions off, and the sampler would be slow to revive them.
-
-    The fewer the rows, the faster a variance that is too large is forgotten, so the larger it can start.
-    """
-    shortfall = np.maximum(np.clip(100 / height, 0.03, 0.5) - prior.covariance.diagonal(), 0)
+def _first_chain(posterior: Blocks[Posterior], prior: Prior, least_variance: float) -> Chain:
+    """Variational Bayes switches weak dimensions off, and the sampler would be slow to revive them."""
+    shortfall = np.maximum(least_variance - prior.covariance.diagonal(), 0)
     shortfall[[ROW_BIAS, COLUMN_BIAS]] = 0
     revived = prior._replace(covariance=prior.covariance + np.diag(shortfall))
     return Chain(posterior.view(_at_the_mean), revived, posterior, prior)
 
 
+def _first_variance(problem: Problem, link: Link) -> float:
+    """The fewer the rows, the faster a variance that is too large is forgotten, so the larger it can start."""
+    variance = float(np.clip(500 / problem.height, 0.03, 0.5))
+    if problem.likelihood.fixes_noise:  # All in the slab.
+        return min(variance, math.sqrt(USUAL_SIGNAL / problem.rank)) * link.noise_deviation
+    return variance
+
+
 def _at_the_mean(posterior: Posterior) -> Draw:
     return Draw(posterior.means, posterior.scales)
-
-
-class _Sums(NamedTuple):
-    """Of a side's new draw."""
-
-    moments: Moments
-    cross: Array  # With its running mean.
-    terms: Any  # The likelihood's, if it was measured.
-
-
-def _drawn(
-    over: Pass,
-    own: Chain,
-    features: Blocks[Array],
-    other: Chain,
-    link: Link,
-    rng: np.random.Generator,
-    measure: Likelihood | None = None,
-) -> tuple[Chain, _Sums]:
-    """One round, over blocks whose rows are the `own` side. Any likelihood that is given measures the new draw."""
-    others, seed = over.exchange.pull(other.draw), int(rng.integers(2**62))
-    precision, floor = pad(own.prior.precision, np.float32), 1 / own.prior.covariance.trace()
-    kept, sums = over.blocks.map_sum(
-        _draw_block, own.draw, own.average, features, others, own.prior, precision, floor, link, seed, measure
-    )
-    return own._replace(draw=kept.view(itemgetter(0)), average=kept.view(itemgetter(1))), sums
-
-
-def _draw_block(
-    block: Block, last: Draw, average: Posterior, features: Array, other: Draw,
-    prior: Prior, precision: Array, floor: float, link: Link, seed: int, measure: Likelihood | None,
-) -> tuple[tuple[Draw, Posterior], _Sums]:  # fmt: skip
-    own, priors, terms = Draw(pad(last.factors, np.float32), last.scales.copy()), prior.at(features, block.counts), None
-    row_prior = RowPrior(priors.means, precision, prior.scale_shape, floor)
-    draw(block, link, own, row_prior, other.factors, other.scales if prior.has_scales else None, seed)
-    if measure:
-        scores = products.scores(own.factors, other.factors, block.rows, block.columns)
-        row_inverse_noise = np.repeat(own.scales * np.float32(link.inverse_noise), block.counts)
-        terms = measure.terms(block, link, scores, row_inverse_noise * other.scales.take(block.columns))
-    cross = averaging.cross_moment(own, average, priors.counts)
-    return (own, average), _Sums(priors.moments(own.factors, own.scales), cross, terms)

@@ -15,10 +15,10 @@ from qmc_dask.kernels.vectors import Array
 from qmc_dask.parallel.records import add, cut_rows
 
 from .basis import definite, padded_product
+from .hyperpriors import Broad, SpikeAndSlab
 
 OCTAVES = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128])  # Features from one of these to the next share a prior variance.
 SCALE_SHAPES = np.geomspace(8.0, 1e4, 600)  # Those allowed. Looser ones let the sampler devote a lane to one column.
-BIAS_HYPERPRIOR = 0.02  # The scale of the sampler's prior on the variance of the biases.
 SLAB = 4096  # Rows whose intermediate arrays stay in the cache.
 _GAMMA_CONSTANTS = np.array([shape * math.log(shape) - math.lgamma(shape) for shape in SCALE_SHAPES])
 
@@ -106,6 +106,12 @@ class Prior(NamedTuple):
             coefficients=coefficients, coefficient_variances=np.vstack([self.coefficient_variances, variances])
         )
 
+    def about_zero(self) -> "Prior":
+        """With a mean near zero in every lane but the bias. Any other would only repeat the other side's biases."""
+        variances, rank = self.coefficient_variances.copy(), self.lanes - 2
+        variances[0, :rank] = 0.01 * self.covariance.diagonal()[:rank]
+        return self._replace(coefficient_variances=variances)
+
     def in_basis(self, change: Array) -> "Prior":
         """The prior of u @ change."""
         return self._replace(
@@ -119,8 +125,11 @@ class Prior(NamedTuple):
     def at(self, features: Array, counts: Array) -> "AppliedPrior":
         return AppliedPrior(self, features, counts, padded_product(features, self.coefficients))
 
-    def learn(self, moments: Moments) -> "Prior":
-        """B's posterior mean, MacKay's update of its prior variances, and an EM step for Σ."""
+    def learn(self, moments: Moments, bias_correction: float) -> "Prior":
+        """B's posterior mean, MacKay's update of its prior variances, and an EM step for Σ.
+
+        The biases' variance is then multiplied by `bias_correction`.
+        """
         posterior, free = self._regression(moments, self.precision), self.free
         prior_variances = self.coefficient_variances[np.ix_(posterior.starts, free)]
         informed = posterior.sizes * (1 - posterior.covariances.diagonal(axis1=1, axis2=2) / prior_variances)
@@ -128,25 +137,24 @@ class Prior(NamedTuple):
         least = 0.01 * self.covariance.diagonal()[free] / moments.n  # From zero, a variance could never come back.
         from_regression = np.tensordot(posterior.sizes[:, 0], posterior.covariances, 1)
         covariance = self._scatter(moments, posterior.means) / moments.n + from_regression
+        covariance[-1, -1] *= bias_correction
         return self._with(
             posterior, posterior.means, np.maximum(variances, least), covariance, self._learn_shape(moments)
         )
 
-    def draw(self, moments: Moments, largest_scale: float, rng: np.random.Generator) -> "Prior":
-        """The scale of Σ's inverse Wishart prior, then B, its prior variances and Σ, each given the rest."""
-        precision, rank = self.precision, self.lanes - 2
-        posterior = self._regression(moments, precision)
-        scale = min(largest_scale, 2 * rng.gamma((rank + 3) * rank / 2) / precision[:rank, :rank].trace())
+    def draw(self, moments: Moments, hyperprior: Broad | SpikeAndSlab, rng: np.random.Generator) -> "Prior":
+        """B, its prior variances and Σ, each given the rest."""
+        posterior, rank = self._regression(moments, self.precision), self.lanes - 2
         roots = np.linalg.cholesky(posterior.covariances)
         noise = [
             rng.standard_normal((size, rank + 1)) @ root.T
             for size, root in zip(posterior.sizes[:, 0], roots, strict=True)
         ]
         coefficients = posterior.means + np.concatenate(noise)
-        squares = posterior.squares(coefficients) + 5e-5 * scale  # A faint prior, which keeps the variances from zero.
+        faint = 5e-5 * hyperprior.scale  # A prior which keeps the variances from zero.
+        squares = posterior.squares(coefficients) + faint
         variances = squares / rng.chisquare(posterior.sizes + 1, squares.shape)
-        hyperprior = np.diag([scale] * rank + [min(largest_scale, BIAS_HYPERPRIOR)])
-        covariance = _inverse_wishart(self._scatter(moments, coefficients) + hyperprior, moments.n + rank + 3, rng)
+        covariance = hyperprior.covariance(self._scatter(moments, coefficients), moments.n, rng)
         return self._with(posterior, coefficients, variances, covariance, self._draw_shape(moments, rng))
 
     def _regression(self, moments: Moments, precision: Array) -> _Regression:
@@ -234,12 +242,3 @@ class AppliedPrior(NamedTuple):
             projections=(self.features.T @ residuals)[:, :lanes].astype(float),
             scales=sums,
         )
-
-
-def _inverse_wishart(scatter: Array, freedom: float, rng: np.random.Generator) -> Array:
-    """By Bartlett's decomposition."""
-    size = len(scatter)
-    bartlett = np.tril(rng.standard_normal((size, size)), -1)
-    bartlett += np.diag(np.sqrt(rng.chisquare(freedom - np.arange(size))))
-    half = np.linalg.solve(bartlett, np.linalg.cholesky(definite(scatter)).T)
-    return half.T @ half

@@ -14,13 +14,14 @@ from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import ColumnTerms, Packed, Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import Array, blank, pad
 from qmc_dask.likelihoods.base import Likelihood
+from qmc_dask.solvers.samples import Sample
 
-from . import leave_one_out
 from .basis import padded_product
 from .priors import Moments, Prior
 from .schedule import Phase
 
 HIGH_SIGNAL_STEPS = 5  # For each row. With one, rows of uneven size end with several times the error.
+MOST_LEVERAGE = 0.5  # Early in a fit the variances are too rough for more.
 
 
 class Broadcast(NamedTuple):
@@ -51,7 +52,7 @@ class RowSums(NamedTuple):
 
 
 def improve_rows(
-    block: Block, rows: Posterior, features: Array, sample: Block, packed: Packed, sent: Broadcast
+    block: Block, rows: Posterior, features: Array, sample: Sample, packed: Packed, sent: Broadcast
 ) -> tuple[Posterior, FromRows, RowSums]:
     phase, columns, priors = sent.phase, packed.unpacked, sent.prior.at(features, block.counts)
     rows = Posterior(
@@ -78,7 +79,14 @@ def improve_rows(
         FromRows(terms, row_squares),
         RowSums(
             moments=priors.moments(rows.means, rows.scales, rows.variances),
-            left_out=leave_one_out.terms(sample, sent.likelihood, sent.link, rows, columns),
+            left_out=_left_out_terms(sample, sent.likelihood, sent.link, rows, columns),
             left_out_weight=float(sample.weights.sum()),
         ),
     )
+
+
+def _left_out_terms(sample: Sample, likelihood: Likelihood, link: Link, rows: Posterior, columns: Posterior) -> Any:
+    """As if each observation had been left out. Thresholds that are fitted to these suit new entries."""
+    scores, inverse_noise = sample.left_out(link, sample.scores(rows, columns), MOST_LEVERAGE)
+    found = likelihood.terms(sample.block._replace(weights=sample.weights), link, scores, inverse_noise)
+    return found._replace(loss=found.loss + float(sample.weights @ likelihood.log_normaliser(inverse_noise)))

@@ -5,30 +5,40 @@ from typing import Any
 
 import numpy as np
 
-from qmc_dask.factors import MeanFormula, Side, SidePrior, counts_with_unknown, weighted_mean
+from qmc_dask.factors import MeanFormula, Side, SidePrior, counts_with_unknown
 from qmc_dask.kernels.variational import Posterior
-from qmc_dask.kernels.vectors import Array, aligned, blank, pad
+from qmc_dask.kernels.vectors import Array, aligned, blank
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers.problem import Problem
 
+from . import features
+from .features import Features
 from .priors import Prior
+from .stand_ins import Pair, stand_ins
 
 LEAST_VARIANCE = 0.01  # Added to a warm start's prior, so that a lane which the earlier model left unused can grow.
 
 
-def as_side(posteriors: Blocks[Posterior], counts: Blocks[Array], prior: Prior, formula: MeanFormula) -> Side:
-    """Unknown and empty rows are like the rarely seen ones, with the prior's variance."""
-    typical = weighted_mean(posteriors.field("means"), counts.view(_rarity))
-    variances = pad(prior.covariance.diagonal()[None], np.float32)[0]
-    typical[: prior.lanes][prior.covariance.diagonal() == 0] = 1
+def as_sides(
+    problem: Problem, posteriors: Pair[Blocks[Posterior]], priors: Pair[Prior], found: Features | None
+) -> Pair[Side]:
+    """The rows, and the columns."""
+    formulas = features.as_formulas(problem, found, *(prior.coefficients for prior in priors))
+    counts, unknown = (problem.counts_of_rows, problem.counts_of_columns), stand_ins(problem, posteriors, priors)
+    rows, columns = map(_as_side, posteriors, counts, priors, formulas, unknown)
+    return rows, columns
 
+
+def _as_side(
+    posteriors: Blocks[Posterior], counts: Blocks[Array], prior: Prior, formula: MeanFormula, unknown: Posterior
+) -> Side:
     def with_stand_in(name: str, line: Any) -> Blocks[Array]:
         return posteriors.field(name).view(_where_empty, counts, line).appended(line)
 
     return Side(
-        means=with_stand_in("means", typical),
-        variances=with_stand_in("variances", variances),
-        scales=with_stand_in("scales", 1),
+        means=with_stand_in("means", unknown.means),
+        variances=with_stand_in("variances", unknown.variances),
+        scales=with_stand_in("scales", unknown.scales),
         counts=counts_with_unknown(counts),
         prior=SidePrior(prior.precision, prior.scale_shape, formula),
     )
@@ -83,10 +93,6 @@ def _inherited(
         new.means[:, bias] += means[:, earlier_bias] * scale
         new.variances[:, bias] = variances[:, earlier_bias] * scale**2
     return new, (new.means.sum(axis=0, dtype=float), (new.means**2 + new.variances).sum(axis=0, dtype=float))
-
-
-def _rarity(counts: Array) -> Array:
-    return np.where(counts == 0, 0, 1 / np.maximum(counts, 1).astype(np.float32) ** 2)
 
 
 def _where_empty(array: Array, counts: Array, line: Any) -> Array:

@@ -17,7 +17,7 @@ import numpy as np
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
-from qmc_dask.kernels.links import Link
+from qmc_dask.kernels.links import GAUSSIAN, Link
 from qmc_dask.kernels.random import derive, normals
 from qmc_dask.kernels.variational import PINNED_IN_COLUMNS, PINNED_IN_ROWS, Packed, Posterior
 from qmc_dask.kernels.vectors import Array, pad, padded
@@ -28,7 +28,7 @@ from qmc_dask.solvers.fields import InBlocks, Record, Under, Value
 from qmc_dask.solvers.problem import Problem
 from qmc_dask.solvers.schema import LINK
 
-from . import features, leave_one_out, schedule, sides
+from . import features, schedule, sides
 from .basis import ChangeOfBasis, canonical, padded_product
 from .columns import Steps, improve_columns
 from .features import Features
@@ -41,6 +41,9 @@ FIRST_VARIANCE = 0.1  # Of each lane, at a noise of 1. A larger random start tak
 HIGH_SIGNAL = 4  # The ratio of the scores' variance to the noise's past which the cheap steps are too crude.
 MOST_SPREAD = 15  # Levels whose scores spread further than this many times the usual are fitted with more noise.
 ENOUGH_FOR_THIRTY = 25  # Observations for each row and column: about one for each parameter at rank 30.
+# Taken to second order, levels understate a variance that rests on a few entries for each id (Breslow and Lin, 1995).
+# This much on each step of EM undoes most of that on generated data, and does nothing where ids have many entries.
+FOR_LEVELS = 1.03
 FEATURE_BYTES = 140  # For a row of large data: 34 features in float32, rounded up.
 SAMPLE_BYTES = 0.15  # For each observation: a bound on the leave-one-out sample and its scratch space.
 
@@ -101,6 +104,7 @@ class Variational(Solver):
     name = "variational"
     schema = SCHEMA
     tol = 1e-4
+    diagnostic = "loss_change"
     is_bayesian = True
 
     def choose_rank(self, data: Observations) -> int:
@@ -188,7 +192,7 @@ class Variational(Solver):
             is_high_signal=is_high_signal,
         )
         blocks, exchange = problem.by_row
-        row_features, samples = features.of_rows(problem, state.features), problem.derived(leave_one_out.samples)
+        row_features, samples = features.of_rows(problem, state.features), problem.sample
         rows, from_rows, row_sums = exchange.push(
             blocks.view(
                 improve_rows, state.rows, row_features, samples, exchange.pull(state.columns.view(Packed.of)), sent
@@ -214,13 +218,16 @@ class Variational(Solver):
         # 4. The driver learns the priors and the link.
         sums = get_row_sums()
         loss = sums.left_out.loss / sums.left_out_weight
+        correction = 1.0 if state.link.kind == GAUSSIAN else FOR_LEVELS
         state = state._replace(
             rows=rows,
             # Both sides' scales get a geometric mean of 1. Otherwise they and the link would drift apart.
             row_scale_divisor=sums.moments.typical_scale,
             columns=moved.view(itemgetter(0)).view(sides.with_divided_scales, column_moments.typical_scale),
-            row_prior=state.row_prior.learn(sums.moments) if phase.learns_priors else state.row_prior,
-            column_prior=state.column_prior.learn(column_moments) if phase.learns_priors else state.column_prior,
+            row_prior=state.row_prior.learn(sums.moments, correction) if phase.learns_priors else state.row_prior,
+            column_prior=state.column_prior.learn(column_moments, correction)
+            if phase.learns_priors
+            else state.column_prior,
             row_moments=sums.moments.by_count,
             column_moments=column_moments.by_count,
             link=_next_link(problem, state, phase, sums.left_out, residuals),
@@ -230,16 +237,13 @@ class Variational(Solver):
         )
         has_settled = settling.has_settled(state.losses, schedule.WINDOW, problem.tol, schedule.RISE)
         is_done = has_settled and phase.may_stop and not state.is_annealing
-        return state, Report({"loss": loss}, "the loss has settled" if is_done else "", usable=phase.learns_priors)
+        record = {"loss": loss, "loss_change": settling.change(state.losses)}
+        return state, Report(record, "the loss has settled" if is_done else "", usable=phase.learns_priors)
 
     def factors(self, problem: Problem, state: State) -> Factors:
-        row_formula, column_formula = features.as_formulas(
-            problem, state.features, state.row_prior.coefficients, state.column_prior.coefficients
-        )
-        posteriors = state.rows.view(sides.with_divided_scales, state.row_scale_divisor)
-        rows = sides.as_side(posteriors, problem.counts_of_rows, state.row_prior, row_formula)
-        columns = sides.as_side(state.columns, problem.counts_of_columns, state.column_prior, column_formula)
-        return Factors(rows, columns, state.link)
+        rows = state.rows.view(sides.with_divided_scales, state.row_scale_divisor)
+        priors = state.row_prior, state.column_prior
+        return Factors(*sides.as_sides(problem, (rows, state.columns), priors, state.features), state.link)
 
 
 def _with_new_parts(problem: Problem, state: State, phase: Phase) -> State:

@@ -14,7 +14,7 @@ from qmc_dask.data.observations import Observations
 from qmc_dask.errors import FitError, InputError
 from qmc_dask.factors import Factors
 from qmc_dask.kernels.vectors import Array, padded
-from qmc_dask.solvers import points
+from qmc_dask.solvers import points, settling
 from qmc_dask.solvers.base import LINEAGE, Footprint, Report, Solver
 from qmc_dask.solvers.fields import InBlocks, Record, Under
 from qmc_dask.solvers.problem import Problem
@@ -70,6 +70,7 @@ class LogBarrier(Solver):
     name = "log-barrier"
     schema = SCHEMA
     tol = 1e-6
+    diagnostic = "objective_change"
     patience = 50
 
     def __post_init__(self) -> None:
@@ -111,7 +112,7 @@ class LogBarrier(Solver):
         for iteration in range(1, FIRST_STAGE + 1):
             problem.pulse("running Algorithm 1")
             found, report = first.step(problem, found, iteration)
-            if report.converged:
+            if report.stop:
                 break
             if iteration % LINEAGE == 0:  # The loop is not yet running to cut it.
                 found = found._replace(rows=found.rows.rooted())
@@ -126,6 +127,7 @@ class LogBarrier(Solver):
         record = {
             "loss": state.loss / problem.size,
             "objective": state.objective / problem.size,
+            "objective_change": settling.change(state.objectives) / problem.size,
             "lam": state.lam,
             "rank_deficient": state.is_deficient,
         }
@@ -137,6 +139,8 @@ class LogBarrier(Solver):
             cut = cut_back(problem, state.row_values, state.columns.values, 0.99 * state.bound)
             narrower = descent.start(cut.rows, cut.columns, state.link, state.alpha, state.path)
             return narrower._replace(is_deficient=state.is_deficient), Report(record)
+        if state.is_stuck:
+            return state, Report(record, "the line search found no step that lowers the objective", falls_short=True)
         return state, Report(record, "the objective has settled")
 
     def factors(self, problem: Problem, state: State) -> Factors:

@@ -27,8 +27,10 @@ def natural_weight(problem: Problem) -> float:
 def best_weight(problem: Problem, link: Link, alpha: float, accelerate: bool) -> float:
     """Halve λ until the held-out loss rises. Folds start afresh, since Algorithm 1 has seen all the data."""
     lam, seed = 128 * natural_weight(problem), derive(problem.seed, 2)
-    descents = [Descent(problem, problem.blocks.map(_fold, seed, fold, False), accelerate) for fold in range(FOLDS)]
-    held_out = [problem.blocks.map(_fold, seed, fold, True) for fold in range(FOLDS)]
+    descents = [
+        Descent(problem, problem.blocks.map(Block.fold, seed, FOLDS, fold, False), accelerate) for fold in range(FOLDS)
+    ]
+    held_out = [problem.blocks.map(Block.fold, seed, FOLDS, fold, True) for fold in range(FOLDS)]
     rows, columns = random_factors(problem, size=0.003 * alpha / link.unit)
     rows, columns = rows.view(_without_spare), _without_spare(columns)
     states = [descent.start(rows, columns, link, alpha, np.array([lam])) for descent in descents]
@@ -62,7 +64,3 @@ def _without_spare(factors: Array) -> Array:
 
 def _loss(blocks: Blocks[Block], state: State) -> float:
     return points.threshold_terms(blocks, state.link, state.row_values, state.columns.values).loss
-
-
-def _fold(block: Block, seed: int, fold: int, held_out: bool) -> Block:
-    return block.take(np.flatnonzero(((block.chances(seed) * FOLDS).astype(int) == fold) == held_out))

@@ -77,6 +77,11 @@ class State(NamedTuple):
     def row_values(self) -> Blocks[Array]:
         return self.rows.field("values")
 
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the line search has all but run out."""
+        return self.length < 2 ** (-TRIALS / 2)
+
     def has_settled(self, tol: float) -> bool:
         return settling.has_settled(self.objectives, WINDOW, tol * self.objective)
 

@@ -94,6 +94,7 @@ class ProjectedGradient(Solver):
     name = "projected-gradient"
     schema = SCHEMA
     tol = 1e-5
+    diagnostic = "loss_change"
     patience = 30
 
     def __post_init__(self) -> None:
@@ -120,7 +121,8 @@ class ProjectedGradient(Solver):
         return state._replace(tau=0.1 * state.loss / max(state.squared_gradient, 1e-100))  # For a tenth off the loss.
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
-        state = _armijo_step(problem, state, iteration)
+        stepped = _armijo_step(problem, state, iteration)
+        state = stepped or state
         if has_new_link := is_time_for_edges(problem, iteration):
             terms = points.threshold_terms(problem.blocks, state.link, state.row_values, state.columns.values)
             state = state._replace(link=problem.likelihood.refined(state.link, terms))
@@ -131,8 +133,11 @@ class ProjectedGradient(Solver):
         has_settled = settling.has_settled(state.losses, WINDOW, problem.tol * state.loss)
         record = {
             "loss": state.loss / problem.size,
+            "loss_change": settling.change(state.losses) / problem.size,
             "rank_deficient": is_deficient(state.row_gram, state.columns.values),
         }
+        if has_settled and stepped is None:
+            return state, Report(record, "the line search found no step that lowers the loss", falls_short=True)
         return state, Report(record, "the loss has settled" if has_settled else "")
 
     def factors(self, problem: Problem, state: State) -> Factors:
@@ -148,8 +153,8 @@ class ProjectedGradient(Solver):
         return Factors(*points.as_sides(problem, found, *ridges), link, bound=state.bound)
 
 
-def _armijo_step(problem: Problem, state: State, iteration: int) -> State:
-    """The rule judges the step before the rescaling, which is no true projection.
+def _armijo_step(problem: Problem, state: State, iteration: int) -> State | None:
+    """None if no trial passes. The rule judges the step before the rescaling, which is no true projection.
 
     Near the bound every rescaled step can raise the loss, long before the factors have taken shape. If the last one
     did, the search starts shorter.
@@ -162,7 +167,7 @@ def _armijo_step(problem: Problem, state: State, iteration: int) -> State:
         if trial.loss <= state.loss - ARMIJO * length * state.squared_gradient:
             return trial._replace(tau=tau)
         tau /= 2
-    return state
+    return None
 
 
 def _shrinkage(state: State) -> float:

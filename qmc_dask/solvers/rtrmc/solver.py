@@ -7,9 +7,9 @@ For an orthonormal basis V and an offset c, the Gaussian cost is
 and under probit or logit it is min_W [ Σ_observed −log f + ½ λ² ‖W‖² ]. An iteration takes two rounds, and one more if
 thresholds are learned. Each Hessian product is a quick round, in float32. The rest is in float64.
 
-The module `step` has the published method, on `cost`, `grassmann` and `trust_region`. Three safeguards stand beside
-it, so that nothing needs tuning: `penalty`, `rank` and `offset`. Adding dimensions takes six passes in place of a step,
-and the one check of the offset takes that and six steps.
+The module `step` has the published method, on `cost`, `grassmann` and `trust_region`. Four safeguards stand beside
+it, so that nothing needs tuning: `penalty`, `rank`, `offset` and `validation`. Adding dimensions takes six passes in
+place of a step, and the one check of the offset takes that and six steps.
 """
 
 import math
@@ -32,10 +32,12 @@ from .penalty import LEAST_PENALTY, first_penalty, learned_penalty
 from .rank import with_more_dimensions, without_spare_dimensions
 from .state import SCHEMA, State
 from .step import LOOSEST, forcing_term, trust_region_step
+from .validation import needs_validation, validated_floor
 
 # The rank and the offset are reconsidered when a step could remove less than this share of the loss. Much later, spare
 # dimensions have overfitted; much sooner, useful ones have not yet grown and are dropped.
 STALLED = 0.01
+PILOT_ITERATIONS = 30
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class RTRMC(Solver):
     name = "rtrmc"
     schema = SCHEMA
     tol = 1e-12
+    diagnostic = "gradient"
     prefers_levels = False
     patience = 4
 
@@ -107,6 +110,10 @@ class RTRMC(Solver):
             converged = "the cost has settled"
         else:
             state, products = self._advance(model, forcing_term(model, problem.tol))
+        if converged and self.lam is None and needs_validation(problem, state):
+            floor = validated_floor(problem, self._pilot)
+            converged = converged if floor <= state.penalty else ""
+            state = self._with_penalty(problem, state._replace(penalty_floor=floor, radius=math.inf), state.penalty)
         return state, Report({"loss": state.loss / problem.size} | record | {"products": products}, converged)
 
     def factors(self, problem: Problem, state: State) -> Factors:
@@ -136,12 +143,22 @@ class RTRMC(Solver):
             return with_checked_offset(problem, state, partial(self._rough_step, problem))
         return None
 
+    def _pilot(self, problem: Problem, penalty_floor: float) -> State:
+        state = self.start(problem)
+        state = self._with_penalty(problem, state._replace(penalty_floor=penalty_floor), state.penalty)
+        for iteration in range(1, PILOT_ITERATIONS + 1):
+            problem.pulse("cross-validating")
+            state, report = self.step(problem, state, iteration)
+            if report.stop:
+                break
+        return state
+
     def _rough_step(self, problem: Problem, state: State) -> State:
         state, _ = self._advance(quadratic_model(problem, state, exact=False), LOOSEST)
         return state
 
     def _with_penalty(self, problem: Problem, state: State, automatic: float) -> State:
-        wanted = automatic if self.lam is None else self.lam**2
+        wanted = max(automatic, state.penalty_floor or 0) if self.lam is None else self.lam**2
         return state._replace(penalty=max(wanted, LEAST_PENALTY * problem.density))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.parallel.blocks import Blocks
-from qmc_dask.solvers.fields import InBlocks, Record, Under, Value
+from qmc_dask.solvers.fields import Added, InBlocks, Record, Under, Value
 from qmc_dask.solvers.schema import LINK
 
 
@@ -22,6 +22,7 @@ class State(NamedTuple):
     loss: float = 0.0  # The cost without the penalty.
     freedom: float = 0.0  # The effective number of parameters.
     offset_is_checked: bool = False
+    penalty_floor: float | None = None  # Once cross-validation has found it.
 
     @property
     def rank(self) -> int:
@@ -40,4 +41,5 @@ SCHEMA = Record(
     loss="loss",
     freedom="freedom",
     offset_is_checked="recentred",
+    penalty_floor=Added(Value("penalty_floor")),
 )

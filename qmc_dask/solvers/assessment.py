@@ -1,0 +1,133 @@
+"""Whether a fit has learned anything: its leave-one-out error beside that of the mean plus a bias for each id.
+
+Both are of the values as the solver was given them, on the same sample. Neither takes another fit.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qmc_dask.data.levels import Levels
+from qmc_dask.data.recoding import Recoding
+from qmc_dask.factors import Factors, Side
+from qmc_dask.kernels import links, products
+from qmc_dask.kernels.links import Link
+from qmc_dask.kernels.variational import Posterior
+from qmc_dask.kernels.vectors import Array
+from qmc_dask.likelihoods.choice import family_of
+from qmc_dask.parallel.blocks import Blocks, zipped
+from qmc_dask.parallel.exchange import Exchange
+
+from .biases import Biases, fit_biases, left_out_errors
+from .problem import Pass, Problem
+from .samples import Place, Sample, Scores
+
+MOST_LEVERAGE = 0.9
+MOST_SAMPLED_LEVERAGE = 0.6  # Variances from draws are noisy.
+FURTHEST = 10  # Deviations of the values. In the verdict no error counts for more, or one outlier could decide it.
+SIGNIFICANT = 2.0  # Standard errors of the gain.
+LEAST_GAIN = 0.004  # Of the squared error. The estimates are not more exact than this.
+
+
+class _Shared(NamedTuple):
+    link: Link
+    most_leverage: float
+    levels: Levels
+    mean: float
+    deviation: float
+
+
+class _Sums(NamedTuple):
+    """Weighted."""
+
+    weight: float
+    squares: Array  # Of the errors of the fit, of the biases, and of the mean alone.
+    limited: Array  # The same, with none past `FURTHEST`.
+    squared_gains: Array  # Of each entry's term in the difference of those from the fit's.
+
+
+def against_biases(problem: Problem, factors: Factors, moments: tuple[Array, Array] | None) -> dict[str, Any]:
+    """For factors and any `Solver.sample_moments` as a solver gives them. It takes a few quick passes."""
+    if factors.is_bayesian:
+        over, sample = problem.by_row, problem.sample
+    else:
+        over = Pass(problem.blocks, Exchange.with_all(problem.blocks, problem.columns.layout))
+        sample = problem.sample_of(over)
+    rows, columns = _posteriors(problem, factors, sample, over.exchange)
+    scores = sample.view(_scores, rows, over.exchange.pull(columns), factors.offset)
+    if moments:
+        scores = scores.view(_with_moments, problem.sample_places, moments)
+    row_biases, column_biases = fit_biases(problem, over)
+    most_leverage, tally = MOST_SAMPLED_LEVERAGE if moments else MOST_LEVERAGE, problem.data.tally
+    shared = _Shared(factors.link, most_leverage, problem.data.labels.levels, tally.mean, tally.deviation)
+    sums = sample.sum(_errors, scores, row_biases, over.exchange.pull(column_biases), shared)
+    rival = 1 + int(sums.limited[1:].argmin())  # Gross outliers can make the biases worse than none.
+    own, baseline = np.sqrt(sums.squares[[0, rival]] / sums.weight).tolist()
+    gain = sums.limited[rival] - sums.limited[0]
+    beats = gain > max(SIGNIFICANT * math.sqrt(sums.squared_gains[rival]), LEAST_GAIN * sums.limited[rival])
+    return {"leave_one_out_rmse": own, "biases_rmse": baseline, "beats_biases": bool(beats)}
+
+
+def _scores(sample: Sample, rows: Posterior, columns: Posterior, offset: float) -> Scores:
+    scores = sample.scores(rows, columns)
+    return scores._replace(means=scores.means + offset)
+
+
+def _with_moments(scores: Scores, place: Place, moments: tuple[Array, Array]) -> Scores:
+    means, variances = (x[place.entries].astype(np.float32) for x in moments)
+    return Scores(means, variances, np.zeros_like(means), scores.scales)
+
+
+def _errors(sample: Sample, scores: Scores, row_biases: Biases, column_biases: Biases, shared: _Shared) -> _Sums:
+    link, most_leverage, levels, mean, deviation = shared
+    values, weights = levels.numbers_in(sample.block), sample.weights.astype(float)
+    forecast = family_of(link, Recoding()).forecast(link, levels, *sample.left_out(link, scores, most_leverage))
+    of_biases = left_out_errors(sample.block, values - mean, row_biases, column_biases)
+    squares = np.square([values - forecast.mean(), of_biases, values - mean])
+    limited = np.minimum(squares, (FURTHEST * deviation) ** 2)
+    gains = weights * (limited - limited[0])
+    return _Sums(float(weights.sum()), squares @ weights, limited @ weights, np.square(gains).sum(axis=1))
+
+
+def _posteriors(
+    problem: Problem, factors: Factors, sample: Blocks[Sample], exchange: Exchange
+) -> list[Blocks[Posterior]]:
+    """A point estimate gets the variances that it would have if each id's entries were typical ones."""
+    sides = [(factors.rows, problem.rows), (factors.columns, problem.columns)]
+    if factors.is_bayesian:
+        return [lines.view(_known, zipped(side.means, side.variances, side.scales)) for side, lines in sides]
+    columns = exchange.pull(problem.columns.view(_without_unknown, factors.columns.means))
+    informations = sample.sum(_informations, factors.rows.means, columns, factors.link, factors.offset)
+    return [
+        lines.view(_with_variances, side.means, side.counts, _ridge(side, factors.link), information / problem.size)
+        for (side, lines), information in zip(sides, informations, strict=True)
+    ]
+
+
+def _ridge(side: Side, link: Link) -> Array:
+    return side.prior.precision.diagonal() * link.inverse_noise**2
+
+
+def _without_unknown(lines: range, array: Array) -> Array:
+    return array[: len(lines)]
+
+
+def _known(lines: range, arrays: tuple[Array, ...]) -> Posterior:
+    return Posterior(*(_without_unknown(lines, array) for array in arrays))
+
+
+def _informations(sample: Sample, rows: Array, columns: Array, link: Link, offset: float) -> tuple[Array, Array]:
+    """Σ w v², which is what all entries tell of each lane of the rows; and the same for the columns."""
+    block = sample.block
+    scores = products.scores(rows, columns, block.rows, block.columns) + offset
+    _, curvatures = links.slopes(block, link, scores, np.full(block.size, link.inverse_noise))
+    weights = sample.multiples * curvatures
+    return weights @ columns[block.columns] ** 2, weights @ rows[block.rows] ** 2
+
+
+def _with_variances(lines: range, means: Array, counts: Array, ridge: Array, information: Array) -> Posterior:
+    means, counts = _without_unknown(lines, means), _without_unknown(lines, counts)
+    variances = np.zeros_like(means)
+    variances[:, : len(ridge)] = 1 / (ridge + np.outer(counts, information[: len(ridge)]) + 1e-30)
+    return Posterior(means, variances, np.ones(len(means)))
