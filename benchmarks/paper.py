@@ -43,26 +43,31 @@ PUBLISHED = {
 KEYS = ["method", "levels", "rank", "n", "p", "q"]
 
 
-def relative_mse(case):
+def measure(case):
+    """The relative MSE; and if there are 90% intervals, the share of the entries that they cover."""
     method, levels, rank, n, p, q, seed = case
     generated = synthetic.quantized(n, n, rank, p=p, q=q, levels=levels, seed=seed)
     likelihood, truth = synthetic.paper_likelihood(levels), generated.truth
     with serial_blas():
         if method == "Oracle":
-            return truth.error(baselines.oracle(generated, likelihood), np.eye(n)) ** 2
+            return truth.error(baselines.oracle(generated, likelihood), np.eye(n)) ** 2, np.nan
         if method == "Trace norm":
-            return truth.error(baselines.trace_norm(generated, likelihood, rank), np.eye(n)) ** 2
+            return truth.error(baselines.trace_norm(generated, likelihood, rank), np.eye(n)) ** 2, np.nan
         options = {"solver": SOLVERS[method], "rank": rank} if method in SOLVERS else {}
         model = qmc_dask.fit(generated.data, likelihood=likelihood, seed=seed, threads=1, **options)
-        return truth.error(model.row_factors, model.column_factors) ** 2
+        coverage, pairs = np.nan, np.indices((n, n))
+        if method == "Default":
+            misses = model.latent(*pairs) - (truth.left @ truth.right.T).ravel()
+            coverage = np.mean(abs(misses) < 1.645 * model.latent_std(*pairs))
+        return truth.error(model.row_factors, model.column_factors) ** 2, coverage
 
 
 def average(points, runs, first_seed=0):
     """The mean error at each point, with one process to a core."""
     cases = [(*point, first_seed + run) for point in points for run in range(runs)]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        errors = np.array(list(pool.map(relative_mse, cases, chunksize=4)))
-    return pd.DataFrame(points, columns=KEYS).assign(mse=errors.reshape(-1, runs).mean(axis=1))
+        mse, coverage = np.reshape(list(pool.map(measure, cases, chunksize=4)), (-1, runs, 2)).mean(axis=1).T
+    return pd.DataFrame(points, columns=KEYS).assign(mse=mse, coverage=coverage).dropna(axis=1, how="all")
 
 
 def grid(methods, levels=(2, 5)):
@@ -122,10 +127,9 @@ def figures(out, runs, fewer_runs):
 @click.option("--runs", default=3)
 def oracle(out, runs):
     """The default solver, which is not told the rank, against a sampler that knows the rank and the variance."""
-    table = average(grid(["Default", "Oracle"]), runs).pivot(
-        index=["levels", "rank", "p"], columns="method", values="mse"
-    )
-    report(out, "paper-oracle", table.assign(ratio=table["Default"] / table["Oracle"]).reset_index())
+    default, told = (average(grid([method]), runs) for method in ("Default", "Oracle"))
+    table = default[["levels", "rank", "p", "mse", "coverage"]]
+    report(out, "paper-oracle", table.assign(oracle=told["mse"], ratio=default["mse"] / told["mse"]))
 
 
 @main.command()

@@ -97,6 +97,11 @@ class Factors(NamedTuple):
     def rank(self) -> int:
         return self.lanes - 2 if self.is_bayesian else self.lanes
 
+    @property
+    def link_without_origin(self) -> Link:
+        """For values as `Recoding.applied_to` gives them."""
+        return self.link._replace(centre=self.link.centre - self.recoding.origin)
+
     def converted(self, convert: Callable[[Tall], Tall]) -> "Factors":
         """With a function applied to every tall array."""
         return self._replace(

@@ -170,7 +170,7 @@ def fit(
         planner,
         max_iter=max_iter or solver.max_iter(train),
         identity=Identity(settings | {"tol": tol, "init": _checksum(start)}, {"data": train, "validation": held_out}),
-        restore=prepared.restored,
+        prepared=prepared,
         validate=Validation(held_out, train.labels, levels) if held_out else None,
         checkpoint=checkpoint,
         callback=callback,

@@ -14,6 +14,7 @@ from qmc_dask.kernels.vectors import pad
 from qmc_dask.solvers.bayes import sides
 from qmc_dask.solvers.bayes.basis import canonical
 from qmc_dask.solvers.bayes.columns import Steps, step
+from qmc_dask.solvers.bayes.hyperpriors import Broad
 from qmc_dask.solvers.bayes.priors import Prior
 from qmc_dask.solvers.bayes.rows import FromRows
 from qmc_dask.solvers.bayes.schedule import phase_at
@@ -93,7 +94,7 @@ def test_who_rated_what_helps_where_people_choose_what_they_like():
     on, off = (fit(train, solver=Variational(implicit=implicit)) for implicit in (True, False))
     assert on.evaluate(test)["rmse"] < 0.99 * off.evaluate(test)["rmse"]
 
-    own = train.to_frame().query("row < 200")
+    own = train.to_frame().groupby("row").filter(lambda entries: len(entries) >= 15)  # Fewer would pass for new.
     folded = on.fold_in(own.assign(row=own["row"] + 10**6))
     assert abs(folded.predict(own["row"] + 10**6, own["column"]) - on.predict(own["row"], own["column"])).mean() < 0.02
 
@@ -142,7 +143,11 @@ def test_a_prior_is_recovered_from_its_rows(sampling):
     prior = Prior.initial(np.full(4, 0.1), pinned=PINNED_IN_ROWS, bias=0.0).with_features(3).with_scales()
     for _ in range(8):
         moments = prior.at(features, np.full(len(factors), 10**6)).moments(factors, scales)
-        prior = prior.draw(moments, 2.0, rng) if sampling else prior.learn(moments)
+        prior = (
+            prior.draw(moments, Broad.drawn(prior.precision[:3, :3], 1.0, rng), rng)
+            if sampling
+            else prior.learn(moments, 1.0)
+        )
     np.testing.assert_allclose(prior.coefficients, truth.coefficients, atol=0.03)
     np.testing.assert_allclose(prior.covariance, truth.covariance, atol=0.03)
     assert prior.scale_shape == pytest.approx(truth.scale_shape, rel=0.06)
@@ -153,7 +158,7 @@ def test_a_learned_covariance_includes_the_rows_variances():
     features, factors, scales, _ = side_from_known_prior()
     priors = Prior.initial(np.full(4, 0.1), COLUMN_BIAS, 0.0).at(features[:, :1], np.ones(len(factors)))
     variances = pad(np.tile([0.3, 0.2, 0.1, 0], (len(factors), 1)), np.float32)
-    certain, uncertain = (priors.prior.learn(priors.moments(factors, scales, x)) for x in (None, variances))
+    certain, uncertain = (priors.prior.learn(priors.moments(factors, scales, x), 1.0) for x in (None, variances))
     np.testing.assert_allclose(uncertain.covariance - certain.covariance, np.diag([0.3, 0.2, 0.1, 0]), atol=1e-4)
 
 
@@ -175,7 +180,7 @@ def test_columns_that_see_every_row_reach_their_optimum_in_one_step(is_high_sign
             terms=ColumnTerms(pad(gradients, np.float32), np.full(6, 50, np.float32), None),
             row_squares=pad(np.tile((rows**2).sum(axis=0), (6, 1)), np.float32) if is_high_signal else None,
         )
-        return step(columns, priors, sums, rows.T @ rows / 50, last, link, phase_at(20, False, False))
+        return step(columns, priors, sums, rows.T @ rows / 50, last, link, phase_at(20, False, False, False))
 
     precision, design = np.diag(1 / np.array([0.5, 0.2, 0.3])), rows[:, free]
     hessian = precision + design.T @ design

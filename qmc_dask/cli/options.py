@@ -81,6 +81,8 @@ fitting = Group(
 likelihood = Group(
     flag("--thresholds", "Hold the thresholds at these.", numbers, "A,B,..."),
     flag("--sigma", "Hold the noise at this.", float),
+    flag("--freedom", "student: hold the degrees of freedom at this.", float),
+    flag("--relative", "student: noise in proportion to each row's and column's magnitude.", bool),
 )
 solver = Group(
     flag("--draws", "gibbs: sweeps to average.", int),
@@ -123,7 +125,7 @@ def fit_arguments(given: dict[str, Any]) -> dict[str, Any]:
         arguments["solver"] = chosen
     if fixed := likelihood.take(given):
         if "likelihood" not in arguments and "thresholds" not in fixed:
-            raise InputError("--sigma needs --likelihood probit, logit, gaussian or student.")
+            raise InputError(f"--{next(iter(fixed))} needs --likelihood.")
         arguments["likelihood"] = likelihoods.named(arguments.get("likelihood", "probit"), **fixed)
     if (share := number(arguments.get("validation", ""))) is not None:
         arguments["validation"] = share

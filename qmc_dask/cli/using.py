@@ -71,6 +71,28 @@ def predict(model: str, pairs: str, out: str | None, proba: bool, force: bool, *
 
 @click.command()
 @click.argument("model")
+@click.argument("data")
+@click.option("--threshold", type=float, default=5.0, show_default=True, help="In deviations of the noise.")
+@options.output
+@options.reading
+@options.cluster
+@options.force
+def outliers(model: str, data: str, threshold: float, out: str | None, force: bool, **given: Any) -> None:
+    """List the observations in DATA that lie far from their predictions, furthest first."""
+    from qmc_dask.ingestion import readers
+    from qmc_dask.model.model import load
+    from qmc_dask.model.results import write_batches
+    from qmc_dask.store import outputs
+
+    outputs.check_file(out, force, readers.places([model, data]))
+    fitted = load(model)
+    with options.running(given) as where:
+        found = fitted.outliers(data, threshold, **where, **options.reading.take(given))
+    write_batches([{name: found[name].to_numpy() for name in found}], out)
+
+
+@click.command()
+@click.argument("model")
 @click.argument("data", required=False)
 @count
 @click.option("--row", "rows", multiple=True, metavar="ID", help="Only this row; may be repeated.")

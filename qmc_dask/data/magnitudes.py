@@ -28,13 +28,15 @@ class Magnitudes(NamedTuple):
     short: Array
 
     @classmethod
-    def of(cls, data: Observations, typical: float, runner: Runner) -> "Magnitudes":
-        """`typical` is about the size of a value."""
+    def of(cls, data: Observations, origin: float, typical: float, runner: Runner) -> "Magnitudes":
+        """`typical` is about the distance of a value from the `origin`."""
         short, centre, runner = np.zeros(len(data.labels.short_ids)), float(np.log(typical)), data.for_one_pass(runner)
         for _ in range(PASSES):
             pieces, sums, counts = [], np.zeros_like(short), np.zeros_like(short)
             jobs = ((chunk,) for chunk in data.chunks)
-            for rows, column_sums, column_counts in runner.each(_sweep, jobs, data.labels.levels, centre, short):
+            for rows, column_sums, column_counts in runner.each(
+                _sweep, jobs, data.labels.levels, origin, centre, short
+            ):
                 pieces.append(rows)
                 sums += column_sums
                 counts += column_counts
@@ -44,26 +46,25 @@ class Magnitudes(NamedTuple):
 
 def of_new_rows(block: Block, column_magnitudes: Array, typical: float) -> Array:
     """For a block of real values. `typical` is about their size, once they are divided."""
-    logs, _, _ = biases.sweep(
-        _logs(block, Levels(), np.log(typical)), np.empty(0), np.log(column_magnitudes), SHRINKAGE
-    )
+    logs, _, _ = biases.sweep(_logs(block, np.log(typical)), np.empty(0), np.log(column_magnitudes), SHRINKAGE)
     return _from_logs(logs)
 
 
-def divided(block: Block, levels: Levels, rows: Array, columns: Array) -> Block:
+def divided(block: Block, rows: Array, columns: Array) -> Block:
     """By the magnitudes of its own rows, and of all the columns."""
-    return block.with_observed(levels.numbers_in(block) / (np.repeat(rows, block.counts) * columns[block.columns]))
+    return block.with_observed(block.values / (np.repeat(rows, block.counts) * columns[block.columns]))
 
 
-def _sweep(levels: Levels, centre: float, short: Array, chunk: Chunk) -> tuple[Array, Array, Array]:
-    logs = _logs(load_chunk(chunk), levels, centre)
+def _sweep(levels: Levels, origin: float, centre: float, short: Array, chunk: Chunk) -> tuple[Array, Array, Array]:
+    block = load_chunk(chunk)
+    logs = _logs(block.with_observed(levels.numbers_in(block) - origin), centre)
     rows, _, sums = biases.sweep(logs, np.empty(0), short, SHRINKAGE)
     return rows, sums[:, 0], sums[:, 1]
 
 
-def _logs(block: Block, levels: Levels, centre: float) -> Block:
+def _logs(block: Block, centre: float) -> Block:
     """Zeros have no size, and are left out."""
-    block = block.without_weights().with_observed(abs(levels.numbers_in(block)))
+    block = block.without_weights().with_observed(abs(block.values))
     block = block.take(np.flatnonzero(block.values))
     return block.with_observed(np.log(block.values) - centre)
 

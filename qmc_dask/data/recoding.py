@@ -28,6 +28,7 @@ class Recoding(NamedTuple):
     # Only if each value was divided by its row's and its column's magnitude: about the size of what was left. In a
     # model, each id's factors have been multiplied by its magnitude again, so the pinned lane holds that in place of 1.
     typical_size: float | None = None
+    origin: float = 0.0  # What was taken off the values before that.
     largest_weight: float = math.inf  # Greater weights count as this.
 
     @property
@@ -37,4 +38,6 @@ class Recoding(NamedTuple):
     def applied_to(self, block: Block, levels: Levels) -> Block:
         """All but the magnitudes, for a block with these levels."""
         block = block._replace(weights=np.minimum(block.weights, self.largest_weight))
-        return block.with_observed(self.bins.encode(levels.numbers_in(block))) if self.bins else block
+        if self.bins:
+            return block.with_observed(self.bins.encode(levels.numbers_in(block)))
+        return block.with_observed(levels.numbers_in(block) - self.origin) if self.is_relative else block

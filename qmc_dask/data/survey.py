@@ -22,6 +22,7 @@ NORMAL_QUARTILE = NormalDist().inv_cdf(0.75)
 # The values have an end if their outermost hundredth lies within this share of their spread, which for normal values it
 # exceeds several times over; or if they pile up on the outermost value.
 EDGE, PILE = 0.25, 5
+FAR = 4  # Spreads.
 MOST_BINS, LEAST_IN_BIN = 64, 10
 # Normal values have a deviation equal to their spread, and a mean equal to their median.
 MOST_DEVIATION, MOST_SKEW, MOST_TIED = 1.6, 0.1, 0.1
@@ -55,9 +56,15 @@ class Survey:
         return float(np.median(distances[distances > 0])) / NORMAL_QUARTILE if distances.any() else 0.0
 
     @property
+    def origin(self) -> float:
+        """From which sizes are measured: zero, unless the values huddle far from it."""
+        return self.median if abs(self.median) > FAR * self.spread else 0.0
+
+    @property
     def typical_size(self) -> float:
-        """The median distance from zero, of the values that are not zero."""
-        return float(np.median(abs(self.values[self.values != 0]))) if self.values.any() else 1.0
+        """The median distance from there, of the values that have any."""
+        sizes = abs(self.values - self.origin)
+        return float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
 
     @cached_property
     def ends(self) -> tuple[float, float]:

@@ -21,6 +21,7 @@ from .links import (
     Link,
     apply_scales,
     distances,
+    evidence,
     fill_edges,
     line_total,
     workspace,
@@ -84,13 +85,13 @@ def _logistic_precision(key: int, e: int, z: Vector, work: Array) -> Vector:
 
 @inline
 def _student_precision(key: int, e: int, z: Vector, freedom: float, work: Array) -> Vector:
-    """Student's z is normal with a random precision, which given z is Gamma((ν + 1) / 2, (ν + z²) / 2).
+    """Student's z is normal with a random precision, which given z is Gamma((ν + 1) / 2, (ν + w z²) / 2).
 
     By Wilson and Hilferty, the cube root of a Gamma variable is all but normal.
     """
     variance = 2 / (9 * (freedom + 1))
     root = np.maximum(1.0 - variance + math.sqrt(variance) * normal(_uniforms(key, e, work)), 0.0)
-    return root * root * root * (freedom + 1.0) / (freedom + z * z)
+    return root * root * root * (freedom + 1.0) / (freedom + load(work, (WEIGHT, e)) * z * z)
 
 
 @routine
@@ -133,7 +134,7 @@ def _draw(
         if prior.scale_shape < np.inf:
             old = own.scales[i] ** 2
             rate = prior.scale_shape + 0.5 * line_total(work, SQUARED_NOISE, n) / old
-            change = gamma(stream(key, 1), prior.scale_shape + 0.5 * line_total(work, WEIGHT, n)) / rate / old
+            change = gamma(stream(key, 1), prior.scale_shape + 0.5 * evidence(link, work, n)) / rate / old
             own.scales[i] *= math.sqrt(change)
             for e in range(0, n, simd_width(work)):
                 store(work, (SLOPE, e), change * load(work, (SLOPE, e)))

@@ -178,13 +178,25 @@ def _differentiate(kind: int, work: Array, n: int) -> float:
 
 @inline
 def _discount_outliers(freedom: float, work: Array, n: int) -> None:
-    """Student's noise is normal with a random precision, whose mean at a distance a is (ν + 1) / (ν + a²)."""
+    """Student's noise is normal with a random precision, whose mean at a distance a is (ν + 1) / (ν + w a²).
+
+    So a weight w narrows the noise. As a power of the density, a small one would leave that with no finite total.
+    """
     for e in range(0, n, simd_width(work)):
         a, _ = distances(work, e)
-        precision = (freedom + 1.0) / (freedom + a * a)
+        precision = (freedom + 1.0) / (freedom + load(work, (WEIGHT, e)) * a * a)
         store(work, (SLOPE, e), precision * load(work, (SLOPE, e)))
         store(work, (CURVATURE, e), precision * load(work, (CURVATURE, e)))
         store(work, (NOISE_SLOPE, e), load(work, (WEIGHT, e)) * (precision * a * a - 1.0))
+
+
+@inline
+def evidence(link: Link, work: Array, n: int) -> float:
+    """What n entries count for, when the size of their noise is learned.
+
+    A weight narrows the noise of a real value, which remains one observation. A level counts as so many.
+    """
+    return n if link.kind == GAUSSIAN else line_total(work, WEIGHT, n)
 
 
 @routine

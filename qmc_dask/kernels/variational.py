@@ -30,6 +30,7 @@ from .links import (
     Link,
     apply_scales,
     differentiate,
+    evidence,
     fill_edges,
     line_total,
     workspace,
@@ -155,7 +156,7 @@ def _sweep(
 
             from_row = dot(variance, vectors.column_squares)
             if prior.scale_shape < np.inf:
-                rows.scales[i] = _next_scale(rows.scales[i], prior.scale_shape, work, n, from_row + from_columns)
+                rows.scales[i] = _next_scale(link, rows.scales[i], prior.scale_shape, work, n, from_row + from_columns)
         _contribute(gradients, columns, picks, work, mean, variance, used + PINNED_IN_COLUMNS, vectors)
         if len(noise_slopes):
             share = np.float32(from_row / n)
@@ -239,11 +240,10 @@ def _update_slopes(work: Array, n: int, length: float) -> None:
 
 
 @inline
-def _next_scale(scale: float, shape: float, work: Array, n: int, from_variances: float) -> float:
+def _next_scale(link: Link, scale: float, shape: float, work: Array, n: int, from_variances: float) -> float:
     """The root of the Gamma posterior's mean. In units of the noise, a squared residual is 1 + the noise slope."""
-    weight = line_total(work, WEIGHT, n)
-    squared_residuals = max(weight + line_total(work, NOISE_SLOPE, n) + from_variances, 0.0)
-    return math.sqrt((2 * shape + weight) / (2 * shape + squared_residuals / scale**2))
+    squared_residuals = max(line_total(work, WEIGHT, n) + line_total(work, NOISE_SLOPE, n) + from_variances, 0.0)
+    return math.sqrt((2 * shape + evidence(link, work, n)) / (2 * shape + squared_residuals / scale**2))
 
 
 @inline

@@ -145,8 +145,15 @@ class Likelihood:
         """The part of −log f that does not depend on the score, and that kernels leave out."""
         return np.zeros_like(inverse_noise)
 
-    def terms(self, block: Block, link: Link, scores: Array, inverse_noise: Array) -> Any:
-        """A record with the `loss` of these entries, and what `refined` and `drawn` need. It adds up over blocks."""
+    def terms(
+        self, block: Block, link: Link, scores: Array, inverse_noise: Array, multiples: Array | None = None
+    ) -> Any:
+        """A record with the `loss` of these entries, and what `refined` and `drawn` need. It adds up over blocks.
+
+        Each entry may stand for a multiple of itself.
+        """
+        if multiples is not None:
+            block = block._replace(weights=multiples if block.given_weights is None else multiples * block.weights)
         return links.threshold_terms(block, link, scores, inverse_noise)
 
     def refined(self, link: Link, terms: Any) -> Link:

@@ -31,7 +31,7 @@ class TailTerms(NamedTuple):
 
     loss: float
     squares: float  # Σ a², each discounted as an outlier.
-    histogram: Array  # Of log |a|, by weight.
+    histogram: Array  # Of log |a|.
     size: int
 
 
@@ -83,7 +83,9 @@ class Student(Gaussian):
         return {"sigma": self.sigma, "freedom": self.freedom, "relative": self.relative}
 
     def recoding(self, survey: Callable[[], Survey]) -> Recoding:
-        return Recoding(*survey().ends, typical_size=survey().typical_size if self.relative else None)
+        if not self.relative:
+            return Recoding(*survey().ends)
+        return Recoding(*survey().ends, origin=survey().origin, typical_size=survey().typical_size)
 
     def standardised(self, data: Observations, survey: Callable[[], Survey]) -> Observations:
         """By the mean and the deviation, a few gross outliers would make all else look flat."""
@@ -93,15 +95,18 @@ class Student(Gaussian):
         link, offset = super().start(data)
         return link._replace(freedom=float(self.freedom or FIRST_FREEDOM)), offset
 
-    def terms(self, block: Block, link: Link, scores: Array, inverse_noise: Array) -> TailTerms:
+    def terms(
+        self, block: Block, link: Link, scores: Array, inverse_noise: Array, multiples: Array | None = None
+    ) -> TailTerms:
         slopes, _ = links.slopes(block.without_weights(), link._replace(freedom=math.inf), scores, inverse_noise)
-        sizes = np.maximum(abs(slopes / inverse_noise), _SIZES[0], dtype=float)
-        weights = np.ones(block.size) if block.given_weights is None else block.weights
+        narrowing = 1 if block.given_weights is None else np.sqrt(block.weights)
+        sizes = np.maximum(abs(narrowing * slopes / inverse_noise), _SIZES[0], dtype=float)
+        multiples = np.ones(block.size) if multiples is None else multiples
         places = np.minimum(PER_OCTAVE * (np.log2(sizes) - LOWEST_OCTAVE), len(_SIZES) - 1).astype(int)
         return TailTerms(
-            loss=float(weights @ _loss(sizes, link.freedom)),
-            squares=float(weights @ _discounted(sizes**2, link.freedom)),
-            histogram=np.bincount(places, weights, len(_SIZES)),
+            loss=float(multiples @ _loss(sizes, link.freedom)),
+            squares=float(multiples @ _discounted(sizes**2, link.freedom)),
+            histogram=np.bincount(places, multiples, len(_SIZES)),
             size=block.size,
         )
 

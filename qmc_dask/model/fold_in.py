@@ -15,6 +15,7 @@ from qmc_dask.factors import Factors, MeanFormula, Side, SidePrior, with_unknown
 from qmc_dask.kernels import assembly, newton, products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.dense import largest_entry
+from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import Packed, Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import Array, aligned, blank, pad
 
@@ -22,6 +23,7 @@ from .axes import Axis
 from .matrix import CompletedMatrix, as_observed
 
 STEPS = 40  # For each new row of a Bayesian model.
+SLACK = 0.05  # Added to each lane's variance. Where a bias follows from the other lanes, steps would otherwise crawl.
 GRADES = 4  # In which the prior widens as a new row has fewer entries.
 
 
@@ -84,19 +86,27 @@ def _posteriors(block: Block, factors: Factors, known: Array) -> Side:
     means[:-1] = prior_means
     rows = Posterior(means, blank(means), np.ones(len(means), np.float32))
     picked = Posterior(columns.means[known], columns.variances[known], columns.scales[known])
-    own = np.ones(len(means), np.float32)
+    own, link = np.ones(len(means), np.float32), factors.link_without_origin
     if typical_size := factors.recoding.typical_size:
         others = picked.means[:, columns.prior.pinned]
         own[:-1] = magnitudes.of_new_rows(block, others, typical_size)
-        block, picked = magnitudes.divided(block, Levels(), own[:-1], others), picked.magnified(1 / others)
+        block, picked = magnitudes.divided(block, own[:-1], others), picked.magnified(1 / others)
     packed, has_scales = Packed.of(picked), prior.scale_shape < math.inf
     lacking = np.round(GRADES * _lacking(block, prior.mean)) / GRADES
     for share in np.unique(lacking):  # A sweep takes one precision, and passes over rows with no entries.
         some = block.take(np.flatnonzero(np.repeat(lacking == share, block.counts)))
         row_prior = RowPrior(prior_means, pad(_widened(prior, unknown[1], share), np.float32), prior.scale_shape)
-        sweep(some, factors.link, rows, row_prior, packed, STEPS, with_scales=has_scales)
+        for wider in _annealing(link):
+            sweep(some, wider, rows, row_prior, packed, STEPS // 4)
+        sweep(some, link, rows, row_prior, packed, STEPS, with_scales=has_scales)
     rows = rows.magnified(own)
     return Side(rows.means, rows.variances, rows.scales, with_unknown(block.counts), prior)
+
+
+def _annealing(link: Link) -> list[Link]:
+    """With wider noise, halving it each time. From afar, heavy tails would take every value for an outlier."""
+    halvings = 0 if link.freedom == math.inf else math.ceil(math.log2(link.inverse_noise))
+    return [link._replace(inverse_noise=2.0**k) for k in range(halvings)]
 
 
 def _lacking(block: Block, formula: MeanFormula) -> Array:
@@ -120,10 +130,9 @@ def _prior_means(block: Block, formula: MeanFormula, known: Array, unknown: Arra
 def _widened(prior: SidePrior, unknown_variances: Array, share: float) -> Array:
     """The precision, with the covariance moved this far towards that of an unknown row."""
     pinned = np.diag(prior.precision.diagonal() == 0)
-    covariance = np.linalg.inv(prior.precision + pinned)
-    return (
-        np.linalg.inv(covariance + share * np.diag(np.maximum(unknown_variances - covariance.diagonal(), 0))) - pinned
-    )
+    covariance = np.linalg.inv(prior.precision + pinned) - pinned
+    more = share * np.maximum(unknown_variances - covariance.diagonal(), 0) + SLACK * covariance.diagonal()
+    return np.linalg.inv(covariance + np.diag(more) + pinned) - pinned
 
 
 def _points(block: Block, factors: Factors, known: Array) -> Side:

@@ -27,6 +27,7 @@ from qmc_dask.store.manifests import owner_of
 
 from . import evaluate as evaluating
 from . import fold_in as folding
+from . import outliers as outlying
 from . import predict as predicting
 from . import recommend as recommending
 from . import results, schema, summaries
@@ -238,6 +239,22 @@ class Model(Summarised):
             return means
         wanted = recommending.relevant_entries(self.matrix, data, options, relevant, self.settings["mean"], runner)
         return means | recommending.evaluate(self.matrix, self.seen, wanted, top, seen, runner)
+
+    def outliers(
+        self, data: Any = None, threshold: float = 5.0, *, client: Any = None, **options: Any
+    ) -> "pd.DataFrame":
+        """The observations that lie over `threshold` deviations of the noise from their predictions, furthest first.
+
+        The frame has row, column, value, prediction and deviations. `data` is by default what was just fitted, and
+        `options` are those of `ingest`. A pair with an unknown id is never listed.
+        """
+        import pandas as pd
+
+        if data is None and self.seen.fitted is None:
+            raise InputError("A loaded model holds no observations. Give the data in which to look for outliers.")
+        data = self.seen.fitted.data if data is None and self.seen.fitted else data
+        runner = self._runner(client, data)
+        return pd.DataFrame(outlying.find(self.matrix, data, threshold, self.settings["mean_weight"], options, runner))
 
     def recommend(
         self,

@@ -93,8 +93,8 @@ def _predict(matrix: CompletedMatrix, proba: bool, deliver: Deliver, triples: Tr
     entries, known = matrix.locate(triples.rows, triples.columns)
     predictions, probabilities = entries.compute(forecast)
     batch = {
-        "row": _spelled(triples.rows, matrix.rows),
-        "column": _spelled(triples.columns, matrix.columns),
+        "row": spelled(triples.rows, matrix.rows),
+        "column": spelled(triples.columns, matrix.columns),
         "prediction": predictions,
         "known": known,
     }
@@ -123,6 +123,6 @@ def _check_header(pairs: Any, reading: Options) -> None:
         )
 
 
-def _spelled(side: Coded, axis: Axis) -> Any:
+def spelled(side: Coded, axis: Axis) -> Any:
     """Ids as text if the model's are, so that every batch has the same type."""
     return (ids.as_text(side.distinct) if ids.is_text(axis.root.index.table) else side.distinct).take(side.codes)

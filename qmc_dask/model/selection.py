@@ -5,6 +5,7 @@ Two things are chosen so: the likelihood of real values that are not tame, and a
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ ENOUGH, ENOUGH_IN_COLUMN = 200_000, 200
 HELD_OUT, MOST_HELD_OUT = 0.15, 20_000
 ENOUGH_HELD_OUT, MOST_FOLDS = 1000, 4  # Small data is split again, until the first or the second is reached.
 ITERATIONS, TOL = 60, 1e-3
+TIE = 0.01  # Of a typical entry's loss. A mean loss that is so near the least is as good.
 SHARES = np.arange(0.05, 1, 0.1)  # The quantiles by which a forecast is scored.
 MILD_WEIGHTS = 2.0  # The mean square of weights over their squared mean, up to which they are taken as they are.
 CAPS = (1.0, 0.99, 0.9, 0.5)  # The quantiles of the weights that are tried as the largest.
@@ -64,10 +66,20 @@ class Trials:
         candidates = [candidate._replace(largest_weight=caps[-1]) for candidate in candidates]
         chosen = candidates[0]
         if len(candidates) > 1 and not self.survey().is_tame:
-            chosen = min(candidates, key=partial(self._loss, _ranked_probability_score))
+            chosen = self._first_good(candidates, _ranked_probability_score)
         if len(caps) > 1:
-            chosen = min((chosen._replace(largest_weight=cap) for cap in caps), key=partial(self._loss, _squared_error))
+            # Tails that seem heavy may only be the noise of entries with small weights.
+            normal = [x for x in candidates if x.likelihood.has_constant_curvature and x != chosen]
+            capped = [x._replace(largest_weight=cap) for x in (chosen, *normal) for cap in caps]
+            chosen = self._first_good(capped, _squared_error)
         return chosen
+
+    def _first_good(self, treatments: list[Treatment], score: Score) -> Treatment:
+        if not self._folds:
+            return treatments[0]
+        losses = np.array([self._losses(score, treatment) for treatment in treatments])
+        means = np.nan_to_num(losses.mean(axis=1), nan=math.inf)
+        return treatments[np.argmax(means <= means.min() + TIE * np.median(losses[means.argmin()]))]
 
     def _caps(self) -> list[float]:
         """The largest first. The survey's weights stand for all, but the mean shows if it has missed a vast one."""
@@ -78,18 +90,17 @@ class Trials:
             return [math.inf]
         return list(np.unique(np.quantile(weights, CAPS, method="lower"))[::-1].tolist())
 
-    def _loss(self, score: Score, treatment: Treatment) -> float:
-        """A treatment under which the fit breaks down has lost."""
-        total, levels = 0.0, self.data.labels.levels
+    def _losses(self, score: Score, treatment: Treatment) -> Array:
+        """Of each held-out entry. A treatment under which the fit breaks down has lost."""
+        found, labels = [], self.data.labels
         for train, survey, held_out in self._folds:
-            try:
+            losses, values = np.full(held_out.size, math.inf), labels.levels.numbers_in(held_out)
+            with suppress(np.linalg.LinAlgError):
                 matrix = self._fit(Prepared.of(train, treatment, survey, self.runner), treatment)
-            except np.linalg.LinAlgError:
-                return math.inf
-            entries = matrix.entries(*self.data.labels.orient(held_out.rows, held_out.columns))
-            values, weights = levels.numbers_in(held_out), self._weights(held_out)
-            total += sum(weights[some] @ score(batch.forecast(), values[some]) for some, batch in entries.batches())
-        return total if math.isfinite(total) else math.inf
+                for some, batch in matrix.entries(*labels.orient(held_out.rows, held_out.columns)).batches():
+                    losses[some] = score(batch.forecast(), values[some])
+            found.append(self._weights(held_out) * losses)
+        return np.concatenate(found)
 
     def _weights(self, held_out: Block) -> Array:
         """No handful of entries may decide alone."""
@@ -108,7 +119,7 @@ class Trials:
             planner,
             ITERATIONS,
             Identity({}, {}),
-            prepared.restored,
+            prepared,
             assesses=False,
             callback=self._beat,
             show=False,

@@ -7,7 +7,8 @@ from qmc_dask.kernels.vectors import Array
 
 RUN, SAMPLED_RUNS = 2**15, 8  # Lines that are read at a time.
 SUPPORTED = 0.02  # The share of a dimension's variance that the data must have pinned down.
-MATTERS = 0.1  # Of the stronger dimensions' mean variance, where none counts for more than the noise's.
+MATTERS = 0.1  # Of the stronger dimensions' mean variance.
+STRONG = 4  # Times the noise's variance: the most that any of them counts for.
 
 
 def row_factors(rows: Side, factors: Factors) -> Array:
@@ -16,7 +17,7 @@ def row_factors(rows: Side, factors: Factors) -> Array:
     if factors.link.unit == 1 and not shift:
         return means
     scaled = means.astype(float) * factors.link.unit
-    if factors.is_bayesian:
+    if _has_lane_of_ones(factors):
         scaled[:, factors.columns.prior.precision.diagonal() == 0] += shift
     elif shift:
         scaled = np.column_stack([scaled, np.full(len(means), shift)])
@@ -25,7 +26,7 @@ def row_factors(rows: Side, factors: Factors) -> Array:
 
 def column_factors(columns: Side, factors: Factors) -> Array:
     means = columns.means[:-1, : factors.lanes]
-    if factors.is_bayesian or not _shift(factors):
+    if _has_lane_of_ones(factors) or not _shift(factors):
         return means
     return _frozen(np.column_stack([means, np.ones(len(means))]))
 
@@ -50,7 +51,9 @@ def effective_rank(factors: Factors) -> int:
     factors = factors._replace(rows=_on_one_scale(factors.rows), columns=_on_one_scale(factors.columns))
     reliability = _reliability(factors.rows, factors.rank) * _reliability(factors.columns, factors.rank)
     supported = np.count_nonzero(reliability > SUPPORTED)
-    strengths = np.minimum((spectrum(factors)[:supported] / (factors.link.unit * factors.link.noise_deviation)) ** 2, 1)
+    strengths = np.minimum(
+        (spectrum(factors)[:supported] / (factors.link.unit * factors.link.noise_deviation)) ** 2, STRONG
+    )
     means_so_far = strengths.cumsum() / np.arange(1, supported + 1)
     return int(np.logical_and.accumulate(strengths[1:] > MATTERS * means_so_far[:-1]).sum() + min(supported, 1))
 
@@ -75,6 +78,10 @@ def _reliability(side: Side, rank: int) -> Array:
     assert side.variances is not None
     explained = side.means[:-1, :rank].var(axis=0)
     return explained / (explained + side.variances[:-1, :rank].mean(axis=0))
+
+
+def _has_lane_of_ones(factors: Factors) -> bool:
+    return factors.is_bayesian and not factors.recoding.is_relative
 
 
 def _shift(factors: Factors) -> float:

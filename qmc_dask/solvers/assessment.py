@@ -1,6 +1,6 @@
 """Whether a fit has learned anything: its leave-one-out error beside that of the mean plus a bias for each id.
 
-Both are of the values as the solver was given them, on the same sample. Neither takes another fit.
+Both are on the same sample, of the values as the solver was given them, times any magnitudes.
 """
 
 import math
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qmc_dask.data.levels import Levels
+from qmc_dask.data.magnitudes import Magnitudes
 from qmc_dask.data.recoding import Recoding
 from qmc_dask.factors import Factors, Side
 from qmc_dask.kernels import links, products
@@ -47,7 +48,9 @@ class _Sums(NamedTuple):
     squared_gains: Array  # Of each entry's term in the difference of those from the fit's.
 
 
-def against_biases(problem: Problem, factors: Factors, moments: tuple[Array, Array] | None) -> dict[str, Any]:
+def against_biases(
+    problem: Problem, factors: Factors, magnitudes: Magnitudes | None, moments: tuple[Array, Array] | None
+) -> dict[str, Any]:
     """For factors and any `Solver.sample_moments` as a solver gives them. It takes a few quick passes."""
     if factors.is_bayesian:
         over, sample = problem.by_row, problem.sample
@@ -58,10 +61,14 @@ def against_biases(problem: Problem, factors: Factors, moments: tuple[Array, Arr
     scores = sample.view(_scores, rows, over.exchange.pull(columns), factors.offset)
     if moments:
         scores = scores.view(_with_moments, problem.sample_places, moments)
+    sizes: Blocks[Array] | float = 1.0
+    if magnitudes:
+        pulled = over.exchange.pull(problem.spread(problem.columns, magnitudes.short))
+        sizes = sample.view(_sizes, problem.spread(problem.rows, magnitudes.long), pulled)
     row_biases, column_biases = fit_biases(problem, over)
     most_leverage, tally = MOST_SAMPLED_LEVERAGE if moments else MOST_LEVERAGE, problem.data.tally
     shared = _Shared(factors.link, most_leverage, problem.data.labels.levels, tally.mean, tally.deviation)
-    sums = sample.sum(_errors, scores, row_biases, over.exchange.pull(column_biases), shared)
+    sums = sample.sum(_errors, scores, sizes, row_biases, over.exchange.pull(column_biases), shared)
     rival = 1 + int(sums.limited[1:].argmin())  # Gross outliers can make the biases worse than none.
     own, baseline = np.sqrt(sums.squares[[0, rival]] / sums.weight).tolist()
     gain = sums.limited[rival] - sums.limited[0]
@@ -79,7 +86,13 @@ def _with_moments(scores: Scores, place: Place, moments: tuple[Array, Array]) ->
     return Scores(means, variances, np.zeros_like(means), scores.scales)
 
 
-def _errors(sample: Sample, scores: Scores, row_biases: Biases, column_biases: Biases, shared: _Shared) -> _Sums:
+def _sizes(sample: Sample, rows: Array, columns: Array) -> Array:
+    return rows[sample.block.rows].astype(float) * columns[sample.block.columns]
+
+
+def _errors(
+    sample: Sample, scores: Scores, sizes: Array | float, row_biases: Biases, column_biases: Biases, shared: _Shared
+) -> _Sums:
     link, most_leverage, levels, mean, deviation = shared
     values, weights = levels.numbers_in(sample.block), sample.weights.astype(float)
     forecast = family_of(link, Recoding()).forecast(link, levels, *sample.left_out(link, scores, most_leverage))
@@ -87,6 +100,7 @@ def _errors(sample: Sample, scores: Scores, row_biases: Biases, column_biases: B
     squares = np.square([values - forecast.mean(), of_biases, values - mean])
     limited = np.minimum(squares, (FURTHEST * deviation) ** 2)
     gains = weights * (limited - limited[0])
+    squares *= sizes**2
     return _Sums(float(weights.sum()), squares @ weights, limited @ weights, np.square(gains).sum(axis=1))
 
 

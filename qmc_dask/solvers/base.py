@@ -46,7 +46,7 @@ class Solver:
     name: ClassVar[str]
     schema: ClassVar[Field]  # How a checkpoint holds the state.
     tol: ClassVar[float]
-    diagnostic: ClassVar[str]  # The figure in its history by which it is judged to have converged.
+    diagnostic: ClassVar[str] = "loss"  # The figure in its history by which it is judged to have converged.
     is_bayesian: ClassVar[bool] = False
     prefers_levels: ClassVar[bool] = True  # Whether a few distinct numbers are taken for ordered levels by default.
     patience: ClassVar[int] = 10  # Iterations without a better validation loss before stopping.

@@ -23,6 +23,7 @@ from .base import Solver
 from .checkpoints import Best, Checkpoint, Identity, Progress
 from .interrupts import deferred_interrupts
 from .planning import Planner
+from .preparation import Prepared
 from .problem import Problem
 
 R = TypeVar("R")
@@ -45,7 +46,7 @@ class Loop:
     planner: Planner
     max_iter: int
     identity: Identity
-    restore: Callable[[Factors], Factors]  # To the user's terms.
+    prepared: Prepared  # Which made the problem's data.
     validate: Callable[[Problem, Factors], dict[str, float]] | None = None
     assesses: bool = True  # Whether the result is compared with biases alone.
     checkpoint: Checkpoint | None = None
@@ -122,7 +123,7 @@ class Loop:
         record = {"iteration": iteration} | report.record
         if self.validate:
             factors = self.solver.factors(self.problem, state)
-            errors = self.validate(self.problem, self.restore(factors))
+            errors = self.validate(self.problem, self.prepared.restored(factors))
             record |= {f"validation_{name}": errors[name] for name in ("rmse", "log_loss")}
             loss = errors[self.problem.likelihood.criterion]
             if best is None or loss < best.loss or not report.usable:
@@ -176,8 +177,10 @@ class Loop:
             history = history[: best.iteration]
         diagnostics = {name: value for name, value in history[-1].items() if name == self.solver.diagnostic}
         if self.assesses:
-            diagnostics |= against_biases(self.problem, factors, self.solver.sample_moments(state))
-        return Outcome(self.restore(factors), history, bool(stop) and not falls_short, reason, diagnostics)
+            diagnostics |= against_biases(
+                self.problem, factors, self.prepared.magnitudes, self.solver.sample_moments(state)
+            )
+        return Outcome(self.prepared.restored(factors), history, bool(stop) and not falls_short, reason, diagnostics)
 
     def _where_to_resume(self) -> str:
         if not (self.checkpoint and self.anchors.latest):

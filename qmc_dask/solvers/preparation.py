@@ -17,6 +17,7 @@ from qmc_dask.data.recoding import Recoding
 from qmc_dask.data.survey import Survey
 from qmc_dask.factors import Factors, Side
 from qmc_dask.kernels.block import Block
+from qmc_dask.kernels.links import GAUSSIAN
 from qmc_dask.kernels.variational import COLUMN_BIAS, Posterior
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
@@ -47,12 +48,12 @@ class Prepared:
         recoding = likelihood.recoding(survey)._replace(largest_weight=largest)
         if treatment.keeps_to_ends:
             recoding = recoding._replace(lowest=survey().ends[0], highest=survey().ends[1])
-        found = Magnitudes.of(data, recoding.typical_size, runner) if recoding.typical_size else None
+        found = Magnitudes.of(data, recoding.origin, recoding.typical_size, runner) if recoding.typical_size else None
         if found or recoding.bins or largest < math.inf:
             data = _recoded(data, recoding, found, runner)
             survey = cache(partial(Survey.of, data, runner))
-        if largest < math.inf:
-            # The weights then add up to Kish's effective sample size, so that no evidence is counted many times over.
+        if largest < math.inf and likelihood.kind != GAUSSIAN:
+            # The weights then add up to Kish's effective sample size, so that no level is counted many times over.
             unit = float(np.average(survey().weights, weights=survey().weights))
             data = replace(data, tally=data.tally._replace(mean_weight=unit))
         return cls(likelihood.standardised(data, survey), recoding, found)
@@ -69,7 +70,7 @@ class Prepared:
             columns=_magnified(
                 _shifted(factors.columns, link.centre / link.unit, factors.lanes), self.magnitudes.short
             ),
-            link=link._replace(centre=0.0),
+            link=link._replace(centre=recoding.origin),
             recoding=recoding,
         )
 
@@ -85,7 +86,7 @@ def _recoded(data: Observations, recoding: Recoding, found: Magnitudes | None, r
 
 def _recoded_chunk(chunk: Chunk, levels: Levels, recoding: Recoding, own: Magnitudes | None) -> Block:
     block = recoding.applied_to(load_chunk(chunk), levels)
-    return magnitudes.divided(block, levels, *own) if own else block
+    return magnitudes.divided(block, *own) if own else block
 
 
 def _shifted(columns: Side, shift: float, lanes: int) -> Side:

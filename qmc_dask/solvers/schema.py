@@ -43,6 +43,7 @@ _RECODING = Record(
     highest=Added(Value("highest"), np.inf),
     bins=Added(Record(Bins, edges="bin_edges", means="bin_means")),
     typical_size=Added(Value("typical_size")),
+    origin=Added(Value("origin"), 0.0),
     largest_weight=Added(Value("largest_weight"), np.inf),
 )
 FACTORS = Record(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.kernels.links import Link
+from qmc_dask.kernels.links import GAUSSIAN, Link
 from qmc_dask.kernels.variational import PINNED_IN_ROWS, ColumnTerms, Posterior
 from qmc_dask.kernels.vectors import Array, blank, pad
 
@@ -82,7 +82,8 @@ def improve_columns(
     columns, steps = step(columns, priors, sums, moment, last, link, phase)
     residuals = _squared_residuals(columns, weights, sums.terms, moment)
     if phase.learns_scales and residuals is not None:
-        columns = columns._replace(scales=_next_scales(columns.scales, prior.scale_shape, weights, residuals))
+        evidence = counts if link.kind == GAUSSIAN else weights  # As in `kernels.links.evidence`.
+        columns = columns._replace(scales=_next_scales(columns.scales, prior.scale_shape, evidence, residuals))
     moments = priors.moments(columns.means, columns.scales, columns.variances)
     return (columns, steps), ColumnSums(moments, None if residuals is None else float(residuals.sum()))
 
@@ -123,9 +124,9 @@ def _squared_residuals(columns: Posterior, weights: Array, terms: ColumnTerms, m
     return np.maximum(weights + terms.noise_slopes + from_variances, 0)
 
 
-def _next_scales(scales: Array, shape: float, weights: Array, squared_residuals: Array) -> Array:
+def _next_scales(scales: Array, shape: float, evidence: Array, squared_residuals: Array) -> Array:
     """The root of each Gamma posterior's mean, as the kernel finds it for the rows."""
-    return np.sqrt((2 * shape + weights) / (2 * shape + squared_residuals / scales**2)).astype(np.float32)
+    return np.sqrt((2 * shape + evidence) / (2 * shape + squared_residuals / scales**2)).astype(np.float32)
 
 
 def _inverse_diagonal(prior: Prior, from_data: Array) -> Array:

@@ -16,7 +16,7 @@ from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
 from qmc_dask.kernels.gibbs import Draw
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.variational import COLUMN_BIAS, ROW_BIAS, Posterior
+from qmc_dask.kernels.variational import Posterior
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers.base import Footprint, Report, Solver
@@ -192,10 +192,7 @@ class Gibbs(Solver):
 
 def _first_chain(posterior: Blocks[Posterior], prior: Prior, least_variance: float) -> Chain:
     """Variational Bayes switches weak dimensions off, and the sampler would be slow to revive them."""
-    shortfall = np.maximum(least_variance - prior.covariance.diagonal(), 0)
-    shortfall[[ROW_BIAS, COLUMN_BIAS]] = 0
-    revived = prior._replace(covariance=prior.covariance + np.diag(shortfall))
-    return Chain(posterior.view(_at_the_mean), revived, posterior, prior)
+    return Chain(posterior.view(_at_the_mean), prior.with_least_variance(least_variance), posterior, prior)
 
 
 def _first_variance(problem: Problem, link: Link) -> float:

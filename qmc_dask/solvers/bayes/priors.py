@@ -106,6 +106,12 @@ class Prior(NamedTuple):
             coefficients=coefficients, coefficient_variances=np.vstack([self.coefficient_variances, variances])
         )
 
+    def with_least_variance(self, least: float) -> "Prior":
+        """In every lane but the biases."""
+        shortfall = np.maximum(least - self.covariance.diagonal(), 0)
+        shortfall[[ROW_BIAS, COLUMN_BIAS]] = 0
+        return self._replace(covariance=self.covariance + np.diag(shortfall))
+
     def about_zero(self) -> "Prior":
         """With a mean near zero in every lane but the bias. Any other would only repeat the other side's biases."""
         variances, rank = self.coefficient_variances.copy(), self.lanes - 2

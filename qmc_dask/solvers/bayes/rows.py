@@ -87,6 +87,9 @@ def improve_rows(
 
 def _left_out_terms(sample: Sample, likelihood: Likelihood, link: Link, rows: Posterior, columns: Posterior) -> Any:
     """As if each observation had been left out. Thresholds that are fitted to these suit new entries."""
-    scores, inverse_noise = sample.left_out(link, sample.scores(rows, columns), MOST_LEVERAGE)
-    found = likelihood.terms(sample.block._replace(weights=sample.weights), link, scores, inverse_noise)
+    scores = sample.scores(rows, columns)
+    # While spare lanes fade, all variance counts as leverage. That errs on the side of caution.
+    cautious = scores._replace(variances=scores.variances + scores.inert, inert=0 * scores.inert)
+    means, inverse_noise = sample.left_out(link, cautious, MOST_LEVERAGE)
+    found = likelihood.terms(sample.block, link, means, inverse_noise, sample.multiples)
     return found._replace(loss=found.loss + float(sample.weights @ likelihood.log_normaliser(inverse_noise)))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 LINK_FROM = 2  # Before it, the residuals are those of the random start.
 PRIORS_FROM = 3  # Priors that are learned from the random start switch lanes off which the data would have used.
+HELD_OPEN_UNTIL = 20  # A lane that is switched off stays off, so each is first given time to find a signal.
 SCALES_FROM = 7
 SCALES_UNTIL = 12  # Left to run, the scales reward whichever rows the factors have overfitted.
 FEATURES_FROM = 9  # They cost three rounds, which a fit with a small max_iter is spared.
@@ -27,23 +28,25 @@ class Phase(NamedTuple):
     momentum: float  # The share of its last step that a column repeats.
     learns_link: bool
     learns_priors: bool
+    holds_lanes: bool
     has_scales: bool
     learns_scales: bool
     has_features: bool
     may_stop: bool  # Whether every part has had its turn.
 
 
-def phase_at(age: int, wants_scales: bool, wants_features: bool) -> Phase:
+def phase_at(age: int, wants_scales: bool, wants_features: bool, holds_lanes: bool) -> Phase:
     """`age` is the number of the iteration, counting those that a warm start is worth."""
     return Phase(
         over_relaxation=OVER_RELAXATION if age in GROWING else 1.0,
         momentum=MOMENTUM if age in GROWING else 0.0,
         learns_link=age >= LINK_FROM,
         learns_priors=age >= PRIORS_FROM,
+        holds_lanes=holds_lanes and age <= HELD_OPEN_UNTIL,
         has_scales=wants_scales and age >= SCALES_FROM,
         learns_scales=wants_scales and SCALES_FROM <= age <= SCALES_UNTIL,
         has_features=wants_features and age >= FEATURES_FROM,
-        may_stop=age >= FEATURES_FROM + WINDOW,
+        may_stop=age >= (HELD_OPEN_UNTIL if holds_lanes else FEATURES_FROM) + WINDOW,
     )
 
 

@@ -32,7 +32,7 @@ from . import features, schedule, sides
 from .basis import ChangeOfBasis, canonical, padded_product
 from .columns import Steps, improve_columns
 from .features import Features
-from .priors import Prior
+from .priors import Moments, Prior
 from .rows import Broadcast, improve_rows
 from .schedule import Phase
 from .schema import FEATURES, POSTERIOR, PRIOR
@@ -44,6 +44,8 @@ ENOUGH_FOR_THIRTY = 25  # Observations for each row and column: about one for ea
 # Taken to second order, levels understate a variance that rests on a few entries for each id (Breslow and Lin, 1995).
 # This much on each step of EM undoes most of that on generated data, and does nothing where ids have many entries.
 FOR_LEVELS = 1.03
+OPEN = 1.4  # Times the noise, over the root of an id's entries: the prior variance at which any signal in a lane grows.
+FEW_LEVELS = 50_000  # Observations.
 FEATURE_BYTES = 140  # For a row of large data: 34 features in float32, rounded up.
 SAMPLE_BYTES = 0.15  # For each observation: a bound on the leave-one-out sample and its scratch space.
 
@@ -149,7 +151,7 @@ class Variational(Solver):
             age, inherited = 0, 0
         else:
             earlier, age = problem.init.factors, schedule.WARM_START_AGE
-            link, scale, shift = likelihood.start_from(earlier.link, link)
+            link, scale, shift = likelihood.start_from(earlier.link_without_origin, link)
             shift, inherited = shift + scale * earlier.offset, earlier.rank
             rows, row_prior = sides.inherit(
                 problem, problem.rows, row_prior, earlier.rows, problem.init.rows, scale, 0.0
@@ -173,7 +175,7 @@ class Variational(Solver):
         )
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
-        phase = schedule.phase_at(state.age + 1, self.scales and not problem.likelihood.fixes_noise, self.implicit)
+        phase = _phase(self, problem, state)
         state = _with_new_parts(problem, state, phase)
         is_high_signal = iteration > 1 and _signal_to_noise(state) > HIGH_SIGNAL  # It needs the moments of a pass.
 
@@ -218,16 +220,13 @@ class Variational(Solver):
         # 4. The driver learns the priors and the link.
         sums = get_row_sums()
         loss = sums.left_out.loss / sums.left_out_weight
-        correction = 1.0 if state.link.kind == GAUSSIAN else FOR_LEVELS
         state = state._replace(
             rows=rows,
             # Both sides' scales get a geometric mean of 1. Otherwise they and the link would drift apart.
             row_scale_divisor=sums.moments.typical_scale,
             columns=moved.view(itemgetter(0)).view(sides.with_divided_scales, column_moments.typical_scale),
-            row_prior=state.row_prior.learn(sums.moments, correction) if phase.learns_priors else state.row_prior,
-            column_prior=state.column_prior.learn(column_moments, correction)
-            if phase.learns_priors
-            else state.column_prior,
+            row_prior=_next_prior(problem, state.link, phase, state.row_prior, sums.moments),
+            column_prior=_next_prior(problem, state.link, phase, state.column_prior, column_moments),
             row_moments=sums.moments.by_count,
             column_moments=column_moments.by_count,
             link=_next_link(problem, state, phase, sums.left_out, residuals),
@@ -295,6 +294,22 @@ def _signal_to_noise(state: State) -> float:
     rank, count = state.row_prior.lanes - 2, state.row_moments[PINNED_IN_ROWS, PINNED_IN_ROWS]
     signal = np.vdot(state.row_moments[:rank, :rank], state.column_moments[:rank, :rank]) / count**2
     return float((1 + signal) * state.link.inverse_noise**2 / state.link.standard_variance)
+
+
+def _phase(solver: Variational, problem: Problem, state: State) -> Phase:
+    # On large sets of levels, lanes that are held open would spoil the scales, which are worth more there.
+    holds_lanes = problem.init is None and (state.link.kind == GAUSSIAN or problem.size < FEW_LEVELS)
+    wants_scales = solver.scales and not problem.likelihood.fixes_noise
+    return schedule.phase_at(state.age + 1, wants_scales, solver.implicit, holds_lanes)
+
+
+def _next_prior(problem: Problem, link: Link, phase: Phase, prior: Prior, moments: Moments) -> Prior:
+    if not phase.learns_priors:
+        return prior
+    prior = prior.learn(moments, bias_correction=1.0 if link.kind == GAUSSIAN else FOR_LEVELS)
+    if not phase.holds_lanes:
+        return prior
+    return prior.with_least_variance(OPEN * link.noise_deviation / math.sqrt(problem.size / moments.n))
 
 
 def _next_link(problem: Problem, state: State, phase: Phase, left_out: Any, residuals: float | None) -> Link:
