@@ -144,7 +144,8 @@ def fit(
     levels = candidates[0].likelihood.levels(train.labels.levels)
     held_out = _held_out(validation, levels, for_validation, runner)
     runner_for, survey = partial(choose_runner, threads, client), cache(partial(Survey.of, train, passes))
-    trials = Trials(train, survey, rank, seed, limit, runner_for, passes, pulse)
+    may_go_on = checkpoint is not None and checkpoint.final
+    trials = Trials(train, survey, rank, seed, limit, None if may_go_on else max_iter, runner_for, passes, pulse)
     treatment = _resumed(checkpoint, candidates) or (trials.best(candidates) if solver.is_bayesian else candidates[0])
     likelihood, prepared = treatment.likelihood, Prepared.of(train, treatment, survey, passes)
 

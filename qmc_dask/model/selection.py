@@ -56,6 +56,7 @@ class Trials:
     rank: int
     seed: int
     limit: int | None
+    max_iter: int | None  # Of the fit itself, which no trial exceeds.
     runner_for: Callable[[Callable[[], float]], Runner]  # Given the work in a round.
     runner: Runner  # For single passes.
     pulse: Callable[[str], None]
@@ -113,11 +114,12 @@ class Trials:
         planner = Planner(solver, prepared.data, self.rank, self.limit)
         runner = self.runner_for(planner.work)
         problem = Problem(prepared.data, likelihood, self.rank, self.seed, TOL, runner, planner.plan(runner))
+        iterations = min(ITERATIONS, self.max_iter or ITERATIONS)
         loop = Loop(
             solver,
             problem,
             planner,
-            ITERATIONS,
+            iterations,
             Identity({}, {}),
             prepared,
             assesses=False,

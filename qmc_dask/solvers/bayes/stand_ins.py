@@ -29,8 +29,8 @@ class _Regression(NamedTuple):
 
     @classmethod
     def of(cls, scores: Array, weights: Array, means: Array, variances: Array) -> "_Regression":
-        weighted = means.T * weights.astype(float)
-        return cls(weighted @ means, weights @ variances.astype(float), weighted @ scores)
+        weighted = means * weights[:, None]
+        return cls(*(x.astype(float) for x in (weighted.T @ means, weights @ variances, scores @ weighted)))
 
 
 def stand_ins(problem: Problem, posteriors: Pair[Blocks[Posterior]], priors: Pair[Prior]) -> list[Posterior]:
@@ -67,7 +67,7 @@ def _regressions(sample: Sample, rows: tuple[Posterior, Array], columns: tuple[P
     scores = np.einsum("ed,ed->e", u.means, v.means)
 
     def on(other: Posterior, own_counts: Array) -> _Regression:
-        weights = sample.multiples * likeness_to_unknown(own_counts) / own_counts
+        weights = sample.multiples * likeness_to_unknown(own_counts) / own_counts.astype(np.float32)
         return _Regression.of(scores, weights, other.means, other.variances)
 
     return on(v, row_counts), on(u, column_counts)
