@@ -88,7 +88,7 @@ def _plots(model: Model, diagnosis: Diagnosis | None) -> Iterator[Plot]:
     )
     yield _plot(
         "Spectrum",
-        f"How much each dimension adds to a score. The data supports {model.effective_rank} of {model.rank}.",
+        f"How much each dimension adds to a score. Of {model.rank}, {model.effective_rank} matter.",
         _spectrum,
         model,
     )

@@ -31,9 +31,8 @@ COUNT_FEATURES = 2  # The constant and the log of the count, which come first.
 class Features(NamedTuple):
     """What tasks rebuild their rows' features from, and the columns' own."""
 
-    basis: Blocks[
-        Array
-    ]  # (columns, k): a row's raw features are the sum over its columns, over √(n + padding). k may be 0.
+    # (columns, k): a row's raw features are the sum over its columns, over √(n + padding). k may be 0.
+    basis: Blocks[Array]
     row_map: Array  # From 1, log n and the raw features to the final ones.
     column_features: Blocks[Array]
     column_map: Array
@@ -66,9 +65,8 @@ def find(problem: Problem) -> Features:
 
     start = problem.columns.view(_random_vectors, counts, derive(problem.seed, 1), _vector_count(problem))
     basis, _, (image, row_gram) = spectral.subspace_iteration(multiply, deflated(start), PASSES)
-    if np.linalg.eigvalsh(row_gram[COUNT_FEATURES:, COUNT_FEATURES:])[-1] <= ABOVE_RANDOM * _random_edge(
-        row_counts, column_counts
-    ):
+    strongest = np.linalg.eigvalsh(row_gram[COUNT_FEATURES:, COUNT_FEATURES:])[-1]
+    if strongest <= ABOVE_RANDOM * _random_edge(row_counts, column_counts):
         basis = image = counts.view(_no_vectors)
         row_gram = row_gram[:COUNT_FEATURES, :COUNT_FEATURES]
     raw = counts.view(_raw, image)

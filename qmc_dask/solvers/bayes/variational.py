@@ -41,7 +41,7 @@ FIRST_VARIANCE = 0.1  # Of each lane, at a noise of 1. A larger random start tak
 HIGH_SIGNAL = 4  # The ratio of the scores' variance to the noise's past which the cheap steps are too crude.
 MOST_SPREAD = 15  # Levels whose scores spread further than this many times the usual are fitted with more noise.
 ENOUGH_FOR_THIRTY = 25  # Observations for each row and column: about one for each parameter at rank 30.
-# Taken to second order, levels understate a variance that rests on a few entries for each id (Breslow and Lin, 1995).
+# Taken to second order, levels understate a variance that rests on a few entries for each id.
 # This much on each step of EM undoes most of that on generated data, and does nothing where ids have many entries.
 FOR_LEVELS = 1.03
 OPEN = 1.4  # Times the noise, over the root of an id's entries: the prior variance at which any signal in a lane grows.
