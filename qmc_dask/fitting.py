@@ -14,12 +14,15 @@ from dask.utils import parse_bytes
 from qmc_dask.data import ids
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.observations import COPYING, Observations
+from qmc_dask.data.recoding import Recoding
 from qmc_dask.data.survey import Survey
 from qmc_dask.display import counted, say
 from qmc_dask.errors import MAX_RANK, FitError, InputError
+from qmc_dask.factors import Factors
 from qmc_dask.ingestion import readers
 from qmc_dask.ingestion.pipeline import as_observations
 from qmc_dask.likelihoods import choice as likelihoods
+from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.model.delivery import Destination
 from qmc_dask.model.matrix import CompletedMatrix
 from qmc_dask.model.model import Model, load
@@ -43,7 +46,7 @@ from qmc_dask.store.manifests import Entry
 
 NOTHING_LEARNED = (
     "This fit has learned nothing beyond the averages of the rows and columns. Its leave-one-out RMSE is "
-    "{leave_one_out_rmse:.4g}, and theirs is {biases_rmse:.4g}."
+    "{leave_one_out_rmse:.4g} and theirs is {biases_rmse:.4g}, so any gain could be chance."
 )
 
 
@@ -148,6 +151,9 @@ def fit(
     trials = Trials(train, survey, rank, seed, limit, None if may_go_on else max_iter, runner_for, passes, pulse)
     treatment = _resumed(checkpoint, candidates) or (trials.best(candidates) if solver.is_bayesian else candidates[0])
     likelihood, prepared = treatment.likelihood, Prepared.of(train, treatment, survey, passes)
+    if start and not _is_fit_start(start.factors, likelihood, prepared.recoding, survey):
+        say("The earlier model treated its values in another way, so this fit starts afresh.", progress)
+        start = None
 
     planner = Planner(solver, prepared.data, rank, limit)
     runner = runner_for(planner.work)
@@ -295,6 +301,15 @@ def _warm_start(earlier: CompletedMatrix | None, data: Observations, forget: boo
         raise InputError("The model given as init shares no id with the data.")
     factors = earlier.factors.transposed() if data.labels.transposed else earlier.factors
     return WarmStart(factors, *data.labels.orient(*found))
+
+
+def _is_fit_start(earlier: Factors, likelihood: Likelihood, recoding: Recoding, survey: Callable[[], Survey]) -> bool:
+    """Scores on another scale would mislead the fit, and so would those of a model that believed outliers."""
+    if not likelihood.is_only_bayesian:
+        return True
+    if (earlier.recoding.is_relative, earlier.recoding.bins is None) != (recoding.is_relative, recoding.bins is None):
+        return False
+    return recoding.is_relative or recoding.bins is not None or earlier.link.freedom < math.inf or survey().is_tame
 
 
 def _checksum(start: WarmStart | None) -> int | None:

@@ -231,3 +231,37 @@ def test_a_new_column_is_not_taken_for_an_obscure_one():
         assert model.evaluate(new)["rmse"] < 1.02 * bias_rmse(old, new)
     folded = model.fold_in(new[is_early]).evaluate(new[~is_early])["rmse"]
     assert folded < 1.02 * bias_rmse(pd.concat([old, new[is_early]]), new[~is_early])
+
+
+@pytest.mark.parametrize("solver", BAYESIAN, ids=repr)
+def test_ids_with_one_entry_teach_nothing(solver):
+    ids, values = np.arange(100), np.random.default_rng(0).normal(size=100)
+    model = fit((ids, ids, values), solver=solver, likelihood="gaussian")
+    assert not model.diagnostics["beats_biases"]
+    assert model.likelihood.sigma < 2
+    assert model.predict(ids[:-1], ids[1:]).std() < 0.7
+
+
+@pytest.mark.parametrize("family", ["magnitudes", "outliers of 100"])
+def test_a_start_from_a_misled_model_does_no_harm(family):
+    train, test = generate(family, (100, 60), seed=0)
+    data = observations(train)
+    misled = fit(data, solver="variational", likelihood="gaussian", max_iter=30)
+    assert error(fit(data, solver="variational", init=misled), test) < 0.02
+
+
+def test_one_wild_value_is_listed_and_does_not_spoil_its_bin():
+    train, test = generate("log normal", SHAPE, seed=0)
+    spoiled = train.assign(value=train["value"].mask(train.index == 500, 1e6))
+    clean, model = (fit(observations(x), solver="variational", likelihood="binned") for x in (train, spoiled))
+    assert error(model, test) < 1.05 * error(clean, test)
+    assert model.outliers()["value"].tolist() == [1e6]
+
+
+def test_outliers_among_words():
+    train, _ = generate("uneven counts", SHAPE, seed=0)
+    words = np.array(["awful", "poor", "fair", "good", "great"])
+    named = train.assign(row="u" + train["row"].astype(str), value=words[train["value"] - 1])
+    found = fit(named, levels=words, solver="variational").outliers(threshold=1.5)
+    assert len(found) == len(found.merge(named)) > 0
+    assert (found["value"] != found["prediction"]).all()

@@ -14,7 +14,7 @@ from .levels import Levels
 class Bins(NamedTuple):
     """Ranges of real values that are fitted as ordered levels."""
 
-    edges: Array  # (K + 1,) The outermost are the least and the greatest value that was seen.
+    edges: Array  # (K + 1,) The outermost are the least and the greatest ordinary value that was seen.
     means: Array  # (K,)
 
     def encode(self, values: Array) -> Array:

@@ -23,6 +23,7 @@ NORMAL_QUARTILE = NormalDist().inv_cdf(0.75)
 # exceeds several times over; or if they pile up on the outermost value.
 EDGE, PILE = 0.25, 5
 FAR = 4  # Spreads.
+FENCE = 6  # Times the distance from the outermost tenth of the distinct values to their outermost hundredth.
 MOST_BINS, LEAST_IN_BIN = 64, 10
 # Normal values have a deviation equal to their spread, and a mean equal to their median.
 MOST_DEVIATION, MOST_SKEW, MOST_TIED = 1.6, 0.1, 0.1
@@ -86,9 +87,9 @@ class Survey:
 
     def bins(self) -> Bins:
         """At even steps of the normal score, so that the tails, where values lie far apart, get narrow shares."""
-        values, normal = self.values, NormalDist()
+        values, normal = self.values.clip(*self._fences), NormalDist()
         furthest = -normal.inv_cdf(min(LEAST_IN_BIN / len(values), 0.2))
-        shares = [normal.cdf(z) for z in np.linspace(-furthest, furthest, min(MOST_BINS, 2 + len(values) // 30) - 1)]
+        shares = [normal.cdf(z) for z in np.linspace(-furthest, furthest, min(MOST_BINS, 3 + len(values) // 30) - 1)]
         marks = values[(np.array(shares) * len(values)).astype(int)]
         # Equal values share a bin, and any that two marks fall on has it to itself.
         tied = marks[1:][marks[1:] == marks[:-1]]
@@ -97,6 +98,12 @@ class Survey:
         cuts = values[starts[1:] - 1] / 2 + values[starts[1:]] / 2
         means = np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
         return Bins(np.concatenate([values[:1], cuts, values[-1:]]), means)
+
+    @property
+    def _fences(self) -> tuple[float, float]:
+        """No ordinary tail passes them. One value that did would otherwise set the mean of its bin."""
+        lowest, low, high, highest = np.quantile(np.unique(self.values), [0.01, 0.1, 0.9, 0.99], method="nearest")
+        return lowest - FENCE * (low - lowest), highest + FENCE * (highest - high)
 
     def _is_end(self, rising: Array) -> bool:
         is_dense = rising[max(len(rising) // 100, min(PILE, len(rising) - 1))] - rising[0] < EDGE * self.spread

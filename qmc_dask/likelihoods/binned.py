@@ -36,7 +36,10 @@ class BinnedForecast(Forecast):
         return Misses(observed - self.mean(), np.log(np.diff(self._bins.edges)[bins] / chances), None)
 
     def deviations(self, observed: Array) -> Array:
-        return self._of_bins.deviations(self._bins.encode(observed))
+        """Beyond the outermost bins, the scores go on rising as they do on average across them."""
+        edges = self._bins.edges
+        beyond = (observed - observed.clip(edges[0], edges[-1])) * max(np.ptp(self.link.thresholds), 1) / np.ptp(edges)
+        return self._of_bins.deviations(self._bins.encode(observed)) + beyond * self.inverse_noise
 
     @property
     def _bins(self) -> Bins:

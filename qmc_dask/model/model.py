@@ -137,8 +137,7 @@ class Model(Summarised):
     @property
     def effective_rank(self) -> int:
         """The dimensions that matter: those that the data supports, down to a tenth of the stronger ones' variance."""
-        is_idle = self.matrix.base.is_bayesian and self.diagnostics.get("beats_biases") is False
-        return 0 if is_idle else summaries.effective_rank(self.matrix.base)
+        return summaries.effective_rank(self.matrix.base, self.diagnostics)
 
     def summary(self) -> dict[str, Any]:
         return {

@@ -1,5 +1,7 @@
 """A model's factors as users see them, and what they say about the matrix as a whole."""
 
+from typing import Any
+
 import numpy as np
 
 from qmc_dask.factors import Factors, Side, Tall
@@ -8,6 +10,7 @@ from qmc_dask.kernels.vectors import Array
 RUN, SAMPLED_RUNS = 2**15, 8  # Lines that are read at a time.
 SUPPORTED = 0.02  # The share of a dimension's variance that the data must have pinned down.
 MATTERS = 0.1  # Of the stronger dimensions' mean variance.
+NO_GAIN = 0.02  # Over the biases. If so little could also be chance, no dimension matters.
 STRONG = 4  # Times the noise's variance: the most that any of them counts for.
 
 
@@ -42,12 +45,16 @@ def _second_moment(means: Tall, rank: int) -> Array:
     return np.sum([run.T @ run for run in runs], axis=0, dtype=float) / size
 
 
-def effective_rank(factors: Factors) -> int:
+def effective_rank(factors: Factors, diagnostics: dict[str, Any]) -> int:
     """Of a side that is in storage only a sample is read, so that a summary is quick."""
     factors = factors._replace(rows=_sampled(factors.rows), columns=_sampled(factors.columns))
     if not factors.is_bayesian:
         values = spectrum(factors)
         return int(np.count_nonzero(values > 1e-6 * values[0]))
+    if diagnostics and not diagnostics["beats_biases"]:
+        gain = diagnostics["biases_rmse"] - diagnostics["leave_one_out_rmse"]
+        if gain <= NO_GAIN * diagnostics["biases_rmse"]:
+            return 0
     factors = factors._replace(rows=_on_one_scale(factors.rows), columns=_on_one_scale(factors.columns))
     reliability = _reliability(factors.rows, factors.rank) * _reliability(factors.columns, factors.rank)
     supported = np.count_nonzero(reliability > SUPPORTED)

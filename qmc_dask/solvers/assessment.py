@@ -20,7 +20,7 @@ from qmc_dask.likelihoods.choice import family_of
 from qmc_dask.parallel.blocks import Blocks, zipped
 from qmc_dask.parallel.exchange import Exchange
 
-from .biases import Biases, fit_biases, left_out_errors
+from .biases import Biases, are_alone, fit_biases, left_out_errors
 from .problem import Pass, Problem
 from .samples import Place, Sample, Scores
 
@@ -97,7 +97,9 @@ def _errors(
     values, weights = levels.numbers_in(sample.block), sample.weights.astype(float)
     forecast = family_of(link, Recoding()).forecast(link, levels, *sample.left_out(link, scores, most_leverage))
     of_biases = left_out_errors(sample.block, values - mean, row_biases, column_biases)
-    squares = np.square([values - forecast.mean(), of_biases, values - mean])
+    # Without its only entry an id is unknown, which no step from the fit can show. The biases' error has to do.
+    own = np.where(are_alone(sample.block, row_biases, column_biases), of_biases, values - forecast.mean())
+    squares = np.square([own, of_biases, values - mean])
     limited = np.minimum(squares, (FURTHEST * deviation) ** 2)
     gains = weights * (limited - limited[0])
     squares *= sizes**2

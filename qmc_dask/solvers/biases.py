@@ -20,6 +20,7 @@ FIRST_SHRINKAGE = 3.0
 class Biases(NamedTuple):
     values: Array
     leverages: Array  # Of an observation of weight 1 on its own bias.
+    weights: Array  # Each id's total.
 
 
 class _Spread(NamedTuple):
@@ -58,6 +59,12 @@ def left_out_errors(block: Block, centred: Array, rows: Biases, columns: Biases)
     return residuals / ((1 - weights * rows.leverages[i]) * (1 - weights * columns.leverages[j]))
 
 
+def are_alone(block: Block, rows: Biases, columns: Biases) -> Array:
+    """Whether each entry is all that its row, or its column, has."""
+    weights = 1 if block.given_weights is None else block.weights
+    return np.minimum(rows.weights[block.rows], columns.weights[block.columns]) < 1.001 * weights
+
+
 def _shrinkages(spreads: list[_Spread], variance: float, size: int) -> list[float]:
     """The noise's variance over that of each side's biases."""
     weight = spreads[0].weight
@@ -67,17 +74,17 @@ def _shrinkages(spreads: list[_Spread], variance: float, size: int) -> list[floa
 
 
 def _zeros(columns: range) -> Biases:
-    return Biases(np.zeros(len(columns)), np.zeros(len(columns)))
+    return Biases(*np.zeros((3, len(columns))))
 
 
 def _sweep(
     block: Block, columns: Array, levels: Levels, mean: float, shrinkage: float
 ) -> tuple[Biases, tuple[Array, Array], _Spread]:
     values, weights, sums = biases.sweep(block, levels.numbers, columns + mean, shrinkage)
-    rows = Biases(values, 1 / (weights + shrinkage))
+    rows = Biases(values, 1 / (weights + shrinkage), weights)
     return rows, (sums[:, 0] - mean * sums[:, 1], sums[:, 1]), _Spread.of(values / rows.leverages, weights)
 
 
 def _column_biases(totals: tuple[Array, Array], shrinkage: float) -> tuple[Biases, _Spread]:
     sums, weights = totals
-    return Biases(sums / (weights + shrinkage), 1 / (weights + shrinkage)), _Spread.of(sums, weights)
+    return Biases(sums / (weights + shrinkage), 1 / (weights + shrinkage), weights), _Spread.of(sums, weights)

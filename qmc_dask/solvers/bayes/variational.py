@@ -309,7 +309,9 @@ def _next_prior(problem: Problem, link: Link, phase: Phase, prior: Prior, moment
     prior = prior.learn(moments, bias_correction=1.0 if link.kind == GAUSSIAN else FOR_LEVELS)
     if not phase.holds_lanes:
         return prior
-    return prior.with_least_variance(OPEN * link.noise_deviation / math.sqrt(problem.size / moments.n))
+    # Spare lanes add to the noise that is learned. Unbounded, each would raise the other.
+    noise = min(link.noise_deviation, math.sqrt(link.standard_variance))
+    return prior.with_least_variance(OPEN * noise / math.sqrt(max(problem.size / moments.n, problem.rank)))
 
 
 def _next_link(problem: Problem, state: State, phase: Phase, left_out: Any, residuals: float | None) -> Link:
