@@ -265,3 +265,8 @@ def test_outliers_among_words():
     found = fit(named, levels=words, solver="variational").outliers(threshold=1.5)
     assert len(found) == len(found.merge(named)) > 0
     assert (found["value"] != found["prediction"]).all()
+
+
+def test_bins_that_only_match_the_tails_are_not_chosen():
+    train, test = generate("a fifth are outliers", (100, 60), seed=1)
+    assert error(fit(observations(train), solver="variational", seed=1), test) < 1.05

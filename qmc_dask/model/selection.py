@@ -40,7 +40,17 @@ SHARES = np.arange(0.05, 1, 0.1)  # The quantiles by which a forecast is scored.
 MILD_WEIGHTS = 2.0  # The mean square of weights over their squared mean, up to which they are taken as they are.
 CAPS = (1.0, 0.99, 0.9, 0.5)  # The quantiles of the weights that are tried as the largest.
 
-Score = Callable[[Forecast, Array], Array]
+
+class _Errors(NamedTuple):
+    """Of each held-out entry."""
+
+    ranked: Array  # The ranked probability score. Large entries matter most in it, yet no outlier can sway it.
+    squared: Array
+
+    @classmethod
+    def of(cls, forecast: Forecast, values: Array) -> "_Errors":
+        misses, shares = values - np.array([forecast.quantile(share) for share in SHARES]), SHARES[:, None]
+        return cls(np.maximum(shares * misses, (shares - 1) * misses).mean(axis=0), (values - forecast.mean()) ** 2)
 
 
 class _Fold(NamedTuple):
@@ -65,22 +75,29 @@ class Trials:
         """The first is taken unless the data gives cause for doubt."""
         caps = self._caps()
         candidates = [candidate._replace(largest_weight=caps[-1]) for candidate in candidates]
-        chosen = candidates[0]
-        if len(candidates) > 1 and not self.survey().is_tame:
-            chosen = self._first_good(candidates, _ranked_probability_score)
-        if len(caps) > 1:
+        chosen, errors = candidates[0], cache(self._errors)
+        if len(candidates) > 1 and not self.survey().is_tame and self._folds:
+            # A forecast may match the shape of the tails, and yet have a poor mean.
+            sound = [x for x in candidates if not _is_clearly_worse(errors(x).squared, errors(chosen).squared)]
+            chosen = _first_good({x: errors(x).ranked for x in sound})
+        if len(caps) > 1 and self._folds:
             # Tails that seem heavy may only be the noise of entries with small weights.
-            normal = [x for x in candidates if x.likelihood.has_constant_curvature and x != chosen]
+            normal = [x for x in candidates if x.likelihood.has_constant_curvature]
             capped = [x._replace(largest_weight=cap) for x in (chosen, *normal) for cap in caps]
-            chosen = self._first_good(capped, _squared_error)
+            chosen = _first_good({x: errors(x).squared for x in capped})
         return chosen
 
-    def _first_good(self, treatments: list[Treatment], score: Score) -> Treatment:
-        if not self._folds:
-            return treatments[0]
-        losses = np.array([self._losses(score, treatment) for treatment in treatments])
-        means = np.nan_to_num(losses.mean(axis=1), nan=math.inf)
-        return treatments[np.argmax(means <= means.min() + TIE * np.median(losses[means.argmin()]))]
+    def _errors(self, treatment: Treatment) -> _Errors:
+        """A treatment under which the fit breaks down has lost."""
+        found, labels = [], self.data.labels
+        for train, survey, held_out in self._folds:
+            errors, values = np.full((2, held_out.size), math.inf), labels.levels.numbers_in(held_out)
+            with suppress(np.linalg.LinAlgError):
+                matrix = self._fit(Prepared.of(train, treatment, survey, self.runner), treatment)
+                for some, batch in matrix.entries(*labels.orient(held_out.rows, held_out.columns)).batches():
+                    errors[:, some] = _Errors.of(batch.forecast(), values[some])
+            found.append(self._weights(held_out) * errors)
+        return _Errors(*np.hstack(found))
 
     def _caps(self) -> list[float]:
         """The largest first. The survey's weights stand for all, but the mean shows if it has missed a vast one."""
@@ -90,18 +107,6 @@ class Trials:
         if max(np.mean(weights**2) / weights.mean() ** 2, mean / weights.mean()) <= MILD_WEIGHTS:
             return [math.inf]
         return list(np.unique(np.quantile(weights, CAPS, method="lower"))[::-1].tolist())
-
-    def _losses(self, score: Score, treatment: Treatment) -> Array:
-        """Of each held-out entry. A treatment under which the fit breaks down has lost."""
-        found, labels = [], self.data.labels
-        for train, survey, held_out in self._folds:
-            losses, values = np.full(held_out.size, math.inf), labels.levels.numbers_in(held_out)
-            with suppress(np.linalg.LinAlgError):
-                matrix = self._fit(Prepared.of(train, treatment, survey, self.runner), treatment)
-                for some, batch in matrix.entries(*labels.orient(held_out.rows, held_out.columns)).batches():
-                    losses[some] = score(batch.forecast(), values[some])
-            found.append(self._weights(held_out) * losses)
-        return np.concatenate(found)
 
     def _weights(self, held_out: Block) -> Array:
         """No handful of entries may decide alone."""
@@ -156,11 +161,14 @@ def _part(share_of_rows: float, seed: int, low: float, high: float, held_out: bo
     return block.take(np.flatnonzero(((low <= chances) & (chances < high)) == held_out))
 
 
-def _ranked_probability_score(forecast: Forecast, values: Array) -> Array:
-    """By its quantiles. It is in the values' units, so large entries matter most, yet no outlier can sway it."""
-    misses = values - np.array([forecast.quantile(share) for share in SHARES])
-    return np.maximum(SHARES[:, None] * misses, (SHARES[:, None] - 1) * misses).mean(axis=0)
+def _first_good(losses: dict[Treatment, Array]) -> Treatment:
+    each = list(losses.values())
+    means = np.nan_to_num(np.mean(each, axis=1), nan=math.inf, posinf=math.inf)
+    return list(losses)[np.argmax(means <= means.min() + TIE * np.median(each[means.argmin()]))]
 
 
-def _squared_error(forecast: Forecast, values: Array) -> Array:
-    return (values - forecast.mean()) ** 2
+def _is_clearly_worse(losses: Array, others: Array) -> bool:
+    """By two standard errors."""
+    with np.errstate(invalid="ignore"):
+        excess = losses - others
+        return bool(excess.mean() > 2 * excess.std() / math.sqrt(len(excess)))
