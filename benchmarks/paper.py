@@ -14,7 +14,7 @@ from qmc_dask import synthetic
 from qmc_dask.kernels import dense, newton
 from qmc_dask.kernels.vectors import pad
 from qmc_dask.parallel.clusters import local_cluster
-from qmc_dask.parallel.runners import serial_blas
+from qmc_dask.parallel.parcels import serial_blas
 
 from . import baselines
 from .harness import data_option, figure, median_time, out_option, peak_mb, read_split, report, timed

@@ -9,7 +9,7 @@ import numpy as np
 import qmc_dask
 from qmc_dask import synthetic
 from qmc_dask.model.results import write_batches
-from qmc_dask.parallel.runners import serial_blas
+from qmc_dask.parallel.parcels import serial_blas
 
 from .harness import SHAPES, fresh, median_time, out_option, report, timed
 
