@@ -14,6 +14,7 @@ from .jobs import status as status
 from .jobs import submit as submit
 from .likelihoods.binned import Binned as Binned
 from .likelihoods.gaussian import Gaussian as Gaussian
+from .likelihoods.interval import Interval as Interval
 from .likelihoods.ordinal import Logit as Logit
 from .likelihoods.ordinal import Probit as Probit
 from .likelihoods.student import Student as Student
@@ -27,5 +28,7 @@ from .solvers.bhaskar.projected import ProjectedGradient as ProjectedGradient
 from .solvers.checkpoints import Checkpoint as Checkpoint
 from .solvers.rtrmc.solver import RTRMC as RTRMC
 from .tables.complete import complete as complete
+from .tables.impute import impute as impute
+from .tables.impute import write_imputations as write_imputations
 
 __version__: str

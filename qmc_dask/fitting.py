@@ -4,28 +4,27 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from dask.utils import parse_bytes
 
-from qmc_dask.data import ids
-from qmc_dask.data.levels import Levels
+from qmc_dask.data.labels import Labels
+from qmc_dask.data.margins import Margins
 from qmc_dask.data.observations import COPYING, Observations
-from qmc_dask.data.recoding import Recoding
 from qmc_dask.data.survey import Survey
-from qmc_dask.display import counted, say
+from qmc_dask.display import brief, counted, say
 from qmc_dask.errors import MAX_RANK, FitError, InputError
-from qmc_dask.factors import Factors
 from qmc_dask.ingestion import readers
-from qmc_dask.ingestion.pipeline import as_observations
+from qmc_dask.ingestion.options import Options
+from qmc_dask.ingestion.pipeline import as_observations, read_for
 from qmc_dask.likelihoods import choice as likelihoods
-from qmc_dask.likelihoods.base import Likelihood
+from qmc_dask.likelihoods.copula import Copula
+from qmc_dask.model import warm_starts
 from qmc_dask.model.delivery import Destination
-from qmc_dask.model.matrix import CompletedMatrix
-from qmc_dask.model.model import Model, load
+from qmc_dask.model.model import Model
 from qmc_dask.model.ranking import Seen, SeenSoFar
 from qmc_dask.model.selection import Trials
 from qmc_dask.model.validation import Validation
@@ -39,10 +38,9 @@ from qmc_dask.solvers.checkpoints import Checkpoint, Identity
 from qmc_dask.solvers.loop import Loop
 from qmc_dask.solvers.planning import Planner
 from qmc_dask.solvers.preparation import Prepared, Treatment
-from qmc_dask.solvers.problem import Problem, WarmStart
+from qmc_dask.solvers.problem import Problem
 from qmc_dask.store import groups, locations
-from qmc_dask.store.locations import Location, is_location
-from qmc_dask.store.manifests import Entry
+from qmc_dask.store.locations import Location
 
 NOTHING_LEARNED = (
     "This fit has learned nothing beyond the averages of the rows and columns. Its leave-one-out RMSE is "
@@ -85,9 +83,10 @@ def fit(
         "auto", "variational", "gibbs", "rtrmc", "projected-gradient" or "log-barrier", or an object
         with that solver's options. "auto" samples where that is quick, and is otherwise variational.
     likelihood
-        `Probit`, `Logit`, `Gaussian`, `Student`, `Binned`, or one of their names. By default probit for declared
-        levels or up to 21 distinct values. For other numbers the Bayesian solvers take whichever of the last three
-        predicts best, and the rest Gaussian. So does "rtrmc" for levels.
+        `Probit`, `Logit`, `Gaussian`, `Student`, `Binned`, `Interval`, or one of their names. By default probit for
+        declared levels or up to 21 distinct values. For other numbers the Bayesian solvers take whichever of Gaussian,
+        Student and Binned predicts best, and the rest Gaussian. So does "rtrmc" for levels. A table whose columns have
+        their own scales takes none.
     max_iter, tol
         When to stop. Each solver has its own defaults.
     validation
@@ -116,20 +115,15 @@ def fit(
     choice.named(solver)
     if forget and init is None:
         raise InputError("--forget concerns the model given as --init. Give that too.")
-    runner, limit, earlier = choose_runner(threads, client), _bytes(memory_limit), _earlier(init)
+    runner, limit, earlier = choose_runner(threads, client), _bytes(memory_limit), warm_starts.earlier_matrix(init)
     destination = path if isinstance(path, Destination) else Destination(path, force)
-    if checkpoint is not None:
-        checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-        locations.check_apart([checkpoint.path], readers.places([data, validation, init]))
-        groups.check_writable(checkpoint.path, "checkpoint", force=True)
-    if destination.path:  # A model may replace the one that it started from, which is its own earlier version.
-        locations.check_apart(
-            [destination.path, checkpoint.path if checkpoint else None], readers.places([data, validation])
-        )
-        groups.check_writable(destination.path, "model", destination.force)
+    checkpoint = checkpoint if checkpoint is None or isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+    _check_outputs(destination, checkpoint, [data, validation], init)
+
+    # 1. Read the data.
     for_data, for_validation = share_options(options, data, validation)
     whole = as_observations(data, runner, progress, **for_data)
-    start = _warm_start(earlier, whole, forget)
+    start = warm_starts.warm_start(earlier, whole, forget)
     passes = choose_runner(threads, client, work=lambda: COPYING * len(whole))  # For what takes a single pass.
     check_cluster(passes, *readers.stores_in(whole))
     train, pulse = whole, pulse or (lambda activity: None)
@@ -138,54 +132,49 @@ def fit(
     if not len(train):
         raise InputError("There are no observations to fit.")
 
+    # 2. Make the choices that were left open.
     solver = choice.choose(solver, train, rank)
     rank = int(rank or (earlier.base.rank if earlier else solver.choose_rank(train)))
     if tol and not solver.tol:
         warnings.warn(f"tol has no effect on the {solver.name} solver, which runs for its draws.", stacklevel=2)
     seed, tol = int(seed), solver.tol if tol is None else tol
-    candidates = _candidates(likelihood, solver, train.labels.levels)
+    candidates = _candidates(likelihood, solver, train, passes)
     levels = candidates[0].likelihood.levels(train.labels.levels)
-    held_out = _held_out(validation, levels, for_validation, runner)
+    held_out = _held_out(validation, train.labels._replace(levels=levels), for_validation, runner)
     runner_for, survey = partial(choose_runner, threads, client), cache(partial(Survey.of, train, passes))
     may_go_on = checkpoint is not None and checkpoint.final
     trials = Trials(train, survey, rank, seed, limit, None if may_go_on else max_iter, runner_for, passes, pulse)
     treatment = _resumed(checkpoint, candidates) or (trials.best(candidates) if solver.is_bayesian else candidates[0])
     likelihood, prepared = treatment.likelihood, Prepared.of(train, treatment, survey, passes)
-    if start and not _is_fit_start(start.factors, likelihood, prepared.recoding, survey):
+    if start and not (start := warm_starts.for_recoding(start, likelihood, prepared.recoding, survey)):
         say("The earlier model treated its values in another way, so this fit starts afresh.", progress)
-        start = None
 
+    # 3. Share out the work, and run.
     planner = Planner(solver, prepared.data, rank, limit)
     runner = runner_for(planner.work)
     check_cluster(runner, *readers.stores_in([whole, held_out]))
     problem = Problem(prepared.data, likelihood, rank, seed, tol, runner, planner.plan(runner), start, pulse)
     solver.check(problem)
     say(f"Fitting rank {rank} by {solver.name} with the {likelihood.name} likelihood, {_where(problem)}", progress)
-
-    settings = {
-        "solver": solver.name,
-        "options": asdict(solver),
-        "rank": rank,
-        "likelihood": likelihood.describe(),
-        "seed": seed,
-    }
-    if treatment.largest_weight < math.inf:
-        settings["largest_weight"] = treatment.largest_weight
+    settings = _settings(solver, problem, treatment)
+    identity = settings | {"tol": tol, "init": warm_starts.checksum(start)}
     loop = Loop(
         solver,
         problem,
         planner,
         max_iter=max_iter or solver.max_iter(train),
-        identity=Identity(settings | {"tol": tol, "init": _checksum(start)}, {"data": train, "validation": held_out}),
+        identity=Identity(identity, {"data": train, "validation": held_out}),
         prepared=prepared,
-        validate=Validation(held_out, train.labels, levels) if held_out else None,
+        validate=Validation.of(held_out, train.labels, levels, prepared, passes) if held_out else None,
         checkpoint=checkpoint,
         callback=callback,
+        on_draw=partial(destination.deliver_draw, train.labels, levels),
         show=progress,
     )
+    deliver = partial(destination.deliver, train.labels, levels, settings | {"mean": train.tally.mean})
     try:
         with serial_blas():
-            matrix, description = loop.run(partial(destination.deliver, levels, settings | {"mean": train.tally.mean}))
+            matrix, description = loop.run(deliver)
     except np.linalg.LinAlgError as error:
         raise FitError(f"The fit broke down ({error}). Check any sigma or thresholds given.") from error
     if description.converged and not description.diagnostics["beats_biases"]:
@@ -193,12 +182,48 @@ def fit(
     return Model(matrix, description, SeenSoFar(Seen(whole)))
 
 
-def _candidates(likelihood: Any, solver: Solver, levels: Levels) -> list[Treatment]:
+def _check_outputs(destination: Destination, checkpoint: Checkpoint | None, data: list[Any], init: Any) -> None:
+    if checkpoint:
+        locations.check_apart([checkpoint.path], readers.places([*data, init]))
+        groups.check_writable(checkpoint.path, "checkpoint", force=True)
+    if destination.path:  # A model may replace the one that it started from, which is its own earlier version.
+        locations.check_apart([destination.path, checkpoint.path if checkpoint else None], readers.places(data))
+        groups.check_writable(destination.path, "model", destination.force)
+
+
+def _candidates(likelihood: Any, solver: Solver, data: Observations, runner: Runner) -> list[Treatment]:
     """A likelihood that the user names is taken at its word, even if its predictions pass the ends of the scale."""
-    found = likelihoods.candidates(likelihood, levels, solver.prefers_levels, solver.is_bayesian)
+    labels = data.labels
+    if labels.scales:
+        if likelihood is not None or not solver.is_bayesian:
+            kinds = brief({kind: names[:3] for kind, names in labels.scales.summary().items()})
+            raise InputError(
+                f"The columns have scales of their own ({kinds}), which takes the variational or gibbs solver and no "
+                "--likelihood. If they do share one, give --levels or --as-is, and --drop any that do not."
+            )
+        margins = Margins.of(labels.scales, data.chunks, data.tally.short_counts, data.for_one_pass(runner))
+        return [Treatment(Copula(margins=margins))]
+    if labels.are_intervals and not solver.takes_intervals:
+        raise InputError(
+            f"The {solver.name} solver cannot take intervals. The variational, gibbs and rtrmc solvers can."
+        )
+    found = likelihoods.candidates(likelihood, labels, solver.prefers_levels, solver.is_bayesian)
     if found[0].is_only_bayesian and not solver.is_bayesian:
         raise InputError(f"The {found[0].name} likelihood needs the variational or gibbs solver, not {solver.name}.")
-    return [Treatment(x, keeps_to_ends=likelihood is None and not x.levels(levels)) for x in found]
+    are_real = not (found[0].levels(labels.levels) or labels.are_intervals)
+    return [Treatment(x, keeps_to_ends=likelihood is None and are_real) for x in found]
+
+
+def _settings(solver: Solver, problem: Problem, treatment: Treatment) -> dict[str, Any]:
+    """As a model and a checkpoint record them."""
+    settings = {
+        "solver": solver.name,
+        "options": asdict(solver),
+        "rank": problem.rank,
+        "likelihood": treatment.likelihood.describe(),
+        "seed": problem.seed,
+    }
+    return settings | {"largest_weight": treatment.largest_weight} if treatment.largest_weight < math.inf else settings
 
 
 def _resumed(checkpoint: Checkpoint | None, candidates: list[Treatment]) -> Treatment | None:
@@ -253,65 +278,16 @@ def _without(options: dict[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in names}
 
 
-def _held_out(validation: Any, levels: Levels, options: dict[str, Any], runner: Runner) -> Observations | None:
+def _held_out(validation: Any, labels: Labels, options: dict[str, Any], runner: Runner) -> Observations | None:
     """Validation data, read as the training data was."""
     if validation is None:
         return None
-    on_scale = {"as_is": True, "levels": levels.values} if levels else {"as_is": True}
-    reading: dict[str, Any] = {} if readers.is_stored(validation) else options | on_scale
-    held_out = as_observations(validation, runner, **reading)
+    if readers.is_stored(validation) and not labels.scales:
+        held_out = as_observations(validation)
+    else:
+        given = Options.from_keywords({} if readers.is_stored(validation) else options)
+        reading = replace(given, levels=labels.levels.values_or_none, as_is=True, types=None, scales=labels.scales)
+        held_out = read_for(runner, validation, reading, None)
     if not len(held_out):
         raise InputError("There are no observations to validate on.")
     return held_out
-
-
-def _earlier(init: Any) -> CompletedMatrix | None:
-    if init is None:
-        return None
-    if isinstance(init, Model):
-        return init.matrix
-    if not is_location(init):
-        raise InputError(f"init must be a model or its path, not {type(init).__name__}.")
-    return load(init).matrix
-
-
-def _check_nothing_is_forgotten(earlier: CompletedMatrix, data: Observations, found: tuple[Any, Any]) -> None:
-    """`found` holds the place in `earlier` of each of the data's rows, and of each of its columns."""
-    losses = []
-    for name, axis, present in (("rows", earlier.rows, found[0]), ("columns", earlier.columns, found[1])):
-        observed = np.flatnonzero(axis.whole.counts[:-1])
-        if len(absent := np.setdiff1d(observed, present)):
-            losses.append(f"{len(absent):,} of its {len(observed):,} {name} (such as {axis.tall_ids[absent[0]]})")
-    if 2 * len(data) < (fitted := int(np.sum(earlier.rows.whole.counts))):
-        losses.append(f"most of its {fitted:,} observations")
-    if losses:
-        raise InputError(
-            f"The model given as init is only a starting point, and this data lacks {' and '.join(losses)}. Give all "
-            "the data, old and new. For a model of this data alone, give --forget (forget=True in Python)."
-        )
-
-
-def _warm_start(earlier: CompletedMatrix | None, data: Observations, forget: bool) -> WarmStart | None:
-    if earlier is None:
-        return None
-    found = earlier.rows.find(ids.from_array(data.row_ids)), earlier.columns.find(ids.from_array(data.column_ids))
-    if not forget:
-        _check_nothing_is_forgotten(earlier, data, found)
-    if max(found[0].max(), found[1].max()) < 0:
-        raise InputError("The model given as init shares no id with the data.")
-    factors = earlier.factors.transposed() if data.labels.transposed else earlier.factors
-    return WarmStart(factors, *data.labels.orient(*found))
-
-
-def _is_fit_start(earlier: Factors, likelihood: Likelihood, recoding: Recoding, survey: Callable[[], Survey]) -> bool:
-    """Scores on another scale would mislead the fit, and so would those of a model that believed outliers."""
-    if not likelihood.is_only_bayesian:
-        return True
-    if (earlier.recoding.is_relative, earlier.recoding.bins is None) != (recoding.is_relative, recoding.bins is None):
-        return False
-    return recoding.is_relative or recoding.bins is not None or earlier.link.freedom < math.inf or survey().is_tame
-
-
-def _checksum(start: WarmStart | None) -> int | None:
-    """By which a checkpoint knows the model that its fit started from."""
-    return None if start is None else Entry.of(np.asarray(start.factors.columns.means)).crc32

@@ -157,17 +157,56 @@ def similar(model: str, ids: tuple[str, ...], n: int, axis: str, out: str | None
 @click.command()
 @click.argument("table")
 @click.option("-o", "--out", metavar="FILE", help="A file of the same kind as TABLE; by default, standard output.")
-@click.option("--expected", is_flag=True, help="Fill in expected values, and not levels.")
+@click.option("--expected", is_flag=True, help="Fill in means where the values are numbers.")
 @options.model_options
 @options.local
 @options.force
 @options.progress
 def complete(table: str, out: str | None, expected: bool, force: bool, progress: bool, **given: Any) -> None:
-    """Fill in the blanks of a wide table, and keep the rest as it is."""
+    """Fill in the blanks of a wide table, and keep the rest as it is. For an analysis, use impute."""
     from qmc_dask.tables.complete import complete
 
     with options.running(given) as where:
         complete(table, out, expected=expected, force=force, progress=progress, **where, **options.fit_arguments(given))
+
+
+@click.command()
+@click.argument("table")
+@click.option("-n", type=int, default=20, show_default=True, help="How many imputations.")
+@click.option(
+    "-o", "--out", metavar="FILE", help="A .csv, .tsv, .parquet, SPSS or Stata file; by default, standard output."
+)
+@options.model_options
+@options.local
+@options.force
+@options.progress
+def impute(table: str, n: int, out: str | None, force: bool, progress: bool, **given: Any) -> None:
+    """Draw the blanks of a wide table N times. The result is one long table with .imp and .id, as mice reads it."""
+    from qmc_dask.tables.impute import write_imputations
+
+    with options.running(given) as where:
+        write_imputations(table, out, n, force=force, progress=progress, **where, **options.fit_arguments(given))
+
+
+@click.command()
+@click.argument("model")
+@click.option("--rows", is_flag=True, help="Each row's scores on the factors, and not each column's loadings.")
+@click.option("--factors", type=int, metavar="N", help="How many; by default, those that matter.")
+@click.option("--rotate/--no-rotate", default=True, help="By varimax, or else strongest first.")
+@click.option("--biases/--no-biases", default=True, help="Add a column of biases.")
+@options.output
+@options.force
+def loadings(model: str, rows: bool, out: str | None, force: bool, **given: Any) -> None:
+    """List each column's loadings on the factors, by name."""
+    from qmc_dask.ingestion import readers
+    from qmc_dask.model.model import load
+    from qmc_dask.model.results import write_batches
+    from qmc_dask.store import outputs
+
+    outputs.check_file(out, force, readers.places([model]))
+    fitted = load(model)
+    found = (fitted.scores if rows else fitted.loadings)(**given).reset_index()
+    write_batches([{name: found[name].to_numpy() for name in found}], out)
 
 
 @click.command()

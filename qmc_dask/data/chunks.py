@@ -13,7 +13,9 @@ from qmc_dask.store.credentials import redact
 from qmc_dask.store.lazy import LazyArray
 from qmc_dask.store.manifests import Entry
 
-PARTS = ("gaps", "observed", "weights")
+from . import intervals
+
+PARTS = ("gaps", "observed", "upper", "weights")
 
 
 class StoredChunk(NamedTuple):
@@ -41,7 +43,10 @@ class StoredChunk(NamedTuple):
         starts = np.append(0, counts.cumsum(dtype=np.int64))
         if all(len(array) == starts[-1] for array in arrays.values()):
             columns, largest = assembly.from_gaps(starts, arrays["gaps"])
-            block = Block.of(self.first, starts, columns, arrays["observed"], arrays.get("weights"))
+            observed = (
+                intervals.between(arrays["observed"], arrays["upper"]) if "upper" in arrays else arrays["observed"]
+            )
+            block = Block.of(self.first, starts, columns, observed, arrays.get("weights"))
             if largest < self.width and block.levels.max(initial=0) < max(self.n_levels, 1):
                 return block
         raise StorageError(f"{redact(self.folder)} is damaged: {self.name} does not fit the matrix.")
@@ -100,4 +105,6 @@ def _entries(block: Block) -> dict[str, Entry]:
 
 def _packed(block: Block) -> dict[str, np.ndarray]:
     arrays = {"gaps": assembly.to_gaps(block.starts, block.columns), "observed": block.observed}
+    if len(block.intervals):
+        arrays |= {"observed": block.intervals.real.copy(), "upper": block.intervals.imag.copy()}
     return arrays if block.given_weights is None else arrays | {"weights": block.weights}

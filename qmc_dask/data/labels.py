@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .levels import Levels
+from .scales import Scales
 
 T = TypeVar("T")
 
@@ -18,6 +19,13 @@ class Labels(NamedTuple):
     short_ids: np.ndarray
     transposed: bool
     levels: Levels
+    scales: Scales = Scales()  # Any in the order of the columns, which are then always the short side.
+    are_intervals: bool = False
+    are_facets: bool = False  # Whether the columns are those that `margins` has made of a table's.
+
+    @property
+    def is_table(self) -> bool:
+        return self.are_facets or bool(self.scales)
 
     @property
     def row_ids(self) -> np.ndarray:

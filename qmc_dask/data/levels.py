@@ -9,6 +9,8 @@ import numpy as np
 
 from qmc_dask.kernels.block import Block
 
+from . import intervals
+
 MOST_LEVELS_BY_DEFAULT = 21  # More distinct values than these count as real ones, unless they were declared.
 
 
@@ -66,7 +68,10 @@ class Levels:
         return self.values[observed.astype(np.uint8, copy=False)] if self else observed
 
     def numbers_in(self, block: Block) -> np.ndarray:
-        return self.numbers[block.levels] if self else block.values
+        """An interval counts as its middle."""
+        if self:
+            return self.numbers[block.levels]
+        return intervals.middles(block.intervals) if len(block.intervals) else block.values
 
     def whole_if_possible(self) -> "Levels":
         """With integers in place of floats that are all whole."""

@@ -28,7 +28,7 @@ from .chunks import (
     read_rows,
 )
 from .labels import Labels
-from .levels import Levels
+from .scales import Scale
 from .splitting import Split
 from .tally import Tally, make_chunks
 
@@ -102,6 +102,11 @@ class Observations(Summarised):
         return self.labels.levels.values_or_none
 
     @property
+    def scales(self) -> dict[str, Scale]:
+        """Each column's `kind` and `levels`, by its id as text. It is empty if all share one scale."""
+        return dict(self.labels.scales.by_name)
+
+    @property
     def duplicates(self) -> int:
         """How many input entries gave way to a later one for the same row and column."""
         return int(self.notes.get("duplicates", 0))
@@ -111,16 +116,20 @@ class Observations(Summarised):
 
     def summary(self) -> dict[str, Any]:
         """The size, the levels with their counts, and what was recognised in the source."""
-        return {
-            "n_rows": self.n_rows,
-            "n_columns": self.n_columns,
-            "n_observations": self.n_observations,
-            "levels": None if self.levels is None else self.levels.tolist(),
-            "level_counts": None if self.levels is None else self.tally.level_counts.tolist(),
-            "duplicates": self.duplicates,
-            "missing": int(self.notes.get("missing", 0)),
-            "weighted": self.tally.mean_weight > 0,
-        } | self.notes
+        return (
+            {
+                "n_rows": self.n_rows,
+                "n_columns": self.n_columns,
+                "n_observations": self.n_observations,
+                "levels": None if self.levels is None else self.levels.tolist(),
+                "level_counts": None if self.levels is None else self.tally.level_counts.tolist(),
+                "duplicates": self.duplicates,
+                "missing": int(self.notes.get("missing", 0)),
+                "weighted": self.tally.mean_weight > 0,
+            }
+            | self.labels.scales.summary()
+            | self.notes
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -185,15 +194,14 @@ class Observations(Summarised):
     def split_in_place(self, test: float, seed: int, runner: Runner) -> tuple["Observations", "Observations"]:
         """As `split`, for a fit."""
         split = Split.draw(self.chunks, len(self), test, seed, self.for_one_pass(runner))
-        return self.derive(self._part(split, held_out=False), runner), self.derive(
-            self._part(split, held_out=True), runner
-        )
+        train, held_out = (self.derive(self._part(split, is_held_out), runner) for is_held_out in (False, True))
+        return train, held_out
 
     def derive(
-        self, makers: Iterable[Callable[[], Block]], runner: Runner, levels: Levels | None = None
+        self, makers: Iterable[Callable[[], Block]], runner: Runner, labels: Labels | None = None
     ) -> "Observations":
         """With a call that remakes each chunk. What comes of a store is not held, but made whenever it is read."""
-        labels = self.labels if levels is None else self.labels._replace(levels=levels)
+        labels = labels or self.labels
         tally, chunks = make_chunks(labels, makers, self.for_one_pass(runner), None, derived=self.stored is not None)
         return Observations(labels, tally, chunks, stored=self.stored)
 
@@ -219,12 +227,14 @@ class Observations(Summarised):
         return [partial(split.part, chunk, held_out) for chunk in self.chunks]
 
     def to_frame(self) -> "pd.DataFrame":
-        """Every observation in memory, as columns row, column and value (and weight)."""
+        """Every observation in memory, as columns row, column, value or else lower and upper, and any weight."""
         import pandas as pd
 
         block = join([load_chunk(chunk) for chunk in self.chunks])
         rows, columns = self.labels.orient(self.labels.long_ids[block.rows], self.labels.short_ids[block.columns])
-        frame = pd.DataFrame({"row": rows, "column": columns, "value": self.labels.levels.decode(block.observed)})
+        values = self.labels.scales.values_of(self.column_ids, block.columns, self.labels.levels.decode(block.observed))
+        observed = {"lower": values.real, "upper": values.imag} if self.labels.are_intervals else {"value": values}
+        frame = pd.DataFrame({"row": rows, "column": columns} | observed)
         return frame if block.given_weights is None else frame.assign(weight=block.weights)
 
     @classmethod

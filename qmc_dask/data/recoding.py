@@ -9,6 +9,7 @@ from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.vectors import Array
 
 from .levels import Levels
+from .margins import Margins
 
 
 class Bins(NamedTuple):
@@ -30,6 +31,7 @@ class Recoding(NamedTuple):
     typical_size: float | None = None
     origin: float = 0.0  # What was taken off the values before that.
     largest_weight: float = math.inf  # Greater weights count as this.
+    margins: Margins | None = None  # If each column has its own scale.
 
     @property
     def is_relative(self) -> bool:
@@ -38,6 +40,8 @@ class Recoding(NamedTuple):
     def applied_to(self, block: Block, levels: Levels) -> Block:
         """All but the magnitudes, for a block with these levels."""
         block = block._replace(weights=np.minimum(block.weights, self.largest_weight))
+        if self.margins:
+            return self.margins.applied_to(block)
         if self.bins:
             return block.with_observed(self.bins.encode(levels.numbers_in(block)))
         return block.with_observed(levels.numbers_in(block) - self.origin) if self.is_relative else block

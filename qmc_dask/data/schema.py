@@ -16,6 +16,7 @@ from qmc_dask.store.manifests import Entry
 from .chunks import PARTS, Chunk, StoredChunk, chunk_name, entries_of
 from .labels import Labels
 from .levels import Levels
+from .scales import Scales
 from .tally import Tally
 
 
@@ -44,15 +45,28 @@ def write(draft: Draft, labels: Labels, tally: Tally, chunks: Sequence[Chunk], n
         "deviation": tally.deviation,
         "mean_weight": tally.mean_weight,
     }
-    return draft.publish(meta)
+    if labels.scales or labels.scales.left_alone:
+        meta["scales"] = labels.scales.to_json()
+    return draft.publish(meta | {"intervals": True} if labels.are_intervals else meta)
 
 
 def read_levels(stored: Stored) -> Levels:
     return Levels.of(stored.meta["levels"], stored.meta["declared"])
 
 
+def read_scales(stored: Stored) -> Scales:
+    return Scales.from_json(stored.meta.get("scales", {}))
+
+
 def read_labels(stored: Stored) -> Labels:
-    return Labels(stored.read("long_ids"), stored.read("short_ids"), stored.meta["transposed"], read_levels(stored))
+    return Labels(
+        long_ids=stored.read("long_ids"),
+        short_ids=stored.read("short_ids"),
+        transposed=stored.meta["transposed"],
+        levels=read_levels(stored),
+        scales=read_scales(stored),
+        are_intervals=stored.meta.get("intervals", False),
+    )
 
 
 def read_tally(stored: Stored) -> Tally:

@@ -33,15 +33,16 @@ MOST_DEVIATION, MOST_SKEW, MOST_TIED = 1.6, 0.1, 0.1
 class Survey:
     values: Array  # Sorted.
     weights: Array  # Empty if there are none.
+    intervals: Array  # Likewise. If there are any, the values are their middles.
 
     @classmethod
     def of(cls, data: Observations, runner: Runner) -> "Survey":
         """The sample does not depend on how the data is cut into chunks."""
         jobs = ((chunk,) for chunk in data.chunks)
-        values, weights = join_rows(
+        values, *others = join_rows(
             list(data.for_one_pass(runner).each(_sample, jobs, data.labels.levels, SIZE / len(data)))
         )
-        return cls(np.sort(values), weights)
+        return cls(np.sort(values), *others)
 
     @property
     def median(self) -> float:
@@ -70,10 +71,9 @@ class Survey:
     @cached_property
     def ends(self) -> tuple[float, float]:
         """Of the scale. They are infinite where the values peter out."""
-        lowest, highest = float(self.values[0]), float(self.values[-1])
-        return lowest if self._is_end(self.values) else -math.inf, highest if self._is_end(
-            -self.values[::-1]
-        ) else math.inf
+        lowest = float(self.values[0]) if self._is_end(self.values) else -math.inf
+        highest = float(self.values[-1]) if self._is_end(-self.values[::-1]) else math.inf
+        return lowest, highest
 
     @property
     def is_tame(self) -> bool:
@@ -111,7 +111,7 @@ class Survey:
         return bool(is_dense or outermost >= PILE + 2 * neighbour)
 
 
-def _sample(levels: Levels, share: float, chunk: Chunk) -> tuple[Array, Array]:
+def _sample(levels: Levels, share: float, chunk: Chunk) -> tuple[Array, Array, Array]:
     block = load_chunk(chunk)
     sample = block.take(np.flatnonzero(block.chances(derive(0, 3)) < share))
-    return levels.numbers_in(sample), sample.weights
+    return levels.numbers_in(sample), sample.weights, sample.intervals

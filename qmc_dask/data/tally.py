@@ -14,6 +14,7 @@ from qmc_dask.parallel.runners import Runner
 
 from .chunks import Chunk, DerivedChunk, StoredChunk, chunk_name
 from .labels import Labels
+from .levels import Levels
 
 
 class Tally(NamedTuple):
@@ -97,4 +98,4 @@ def _make_chunk(
         chunk = StoredChunk.write(block, folder, name, width, n_levels)
     elif derived:
         chunk = DerivedChunk.of(make, block)
-    return chunk, sums, _Spread.of(block.values)
+    return chunk, sums, _Spread.of(block.values if n_levels else Levels().numbers_in(block))

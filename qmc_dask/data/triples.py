@@ -8,16 +8,17 @@ from qmc_dask.kernels import assembly
 
 from . import ids
 from .cells import Coded
+from .census import Census
 
 
 class Triples(NamedTuple):
     rows: Coded
     columns: Coded
-    values: Coded  # Floats. A word is its place among the levels.
+    values: Coded  # Floats, or else intervals. A word is its place among the levels.
     weights: np.ndarray | None = None  # float32
     missing: int = 0  # Entries that were left out for want of a value.
     numbered: int = 0  # Lines of a wide table that have numbers for ids. Those count from 0 in each piece.
-    fields: tuple[int, ...] = ()  # Where the items of a wide table without a header stand in its lines.
+    census: Census | None = None  # Of a wide table's columns, while their scales are unknown. Any words are only there.
     mirrored: int = 0  # Entries that a symmetric matrix implies, and does not list.
 
     @property
@@ -72,7 +73,7 @@ def join(parts: list[Triples]) -> Triples:
         weights=np.concatenate([part.weights_or_ones for part in parts]) if is_weighted else None,
         missing=sum(part.missing for part in parts),
         numbered=offsets[-1],
-        fields=parts[0].fields if all(part.fields == parts[0].fields for part in parts) else (),
+        census=Census.merge([part.census for part in parts if part.census]),
         mirrored=sum(part.mirrored for part in parts),
     )
 

@@ -7,7 +7,6 @@ would also seem to have stray values.
 from qmc_dask.errors import MAX_DIMENSION, InputError
 
 from .checks import guesses
-from .checks.ranges import check_scales
 from .checks.strays import check_strays, warn_of_rare_end
 from .options import Options
 from .scan import Scan
@@ -62,13 +61,6 @@ def values_vary(scan: Scan, options: Options) -> None:
         )
 
 
-def columns_share_a_scale(scan: Scan, options: Options) -> None:
-    """Fails on a column of ages among answers from 1 to 5. A matrix passes, as it has no columns to drop."""
-    layouts = [source.layout for source in scan.sources if source.layout]
-    if scan.ranges and layouts:
-        check_scales(scan.ranges, scan.histogram, layouts[0].has_header, options)
-
-
 def no_value_stands_apart(scan: Scan, options: Options) -> None:
     """Fails on 99 among answers from 1 to 5, and warns of a rare 0 beside them."""
     if options.checks_values:
@@ -84,6 +76,5 @@ CHECKS = (
     is_not_wide,
     ids_are_spelled_alike,
     values_vary,
-    columns_share_a_scale,
     no_value_stands_apart,
 )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qmc_dask.data import ids
+from qmc_dask.data import ids, intervals
 from qmc_dask.data.ids import Ids
 from qmc_dask.data.labels import Labels
 from qmc_dask.data.levels import Levels
@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     levels: Levels
     bounds: np.ndarray  # Chunk k holds the rows from bounds[k] up to bounds[k + 1].
     is_weighted: bool
+    are_intervals: bool
 
 
 class Entries(NamedTuple):
@@ -67,7 +68,7 @@ def merge(
     long, short = labels.orient(scan.rows, scan.columns)
     bounds = _chunk_bounds(long, -(-scan.size // (STORED_CHUNK if draft else MEMORY_CHUNK)), runner.slots())
     long_ids, short_ids = _runs(long.ids, spill.shared_url("long")), _runs(short.ids, spill.shared_url("short"))
-    plan = Plan(long_ids, short_ids, labels.transposed, labels.levels, bounds, scan.is_weighted)
+    plan = Plan(long_ids, short_ids, labels.transposed, labels.levels, bounds, scan.is_weighted, labels.are_intervals)
 
     def jobs() -> Iterator[tuple[Any, ...]]:
         for number in range(len(scan.pieces)):  # Each piece is let go as soon as it is dealt.
@@ -119,10 +120,12 @@ def _deal(plan: Plan, piece: Triples, first_line: int, url: str | None) -> tuple
     weights = None
     if plan.is_weighted:
         weights = assembly.put(triples.weights_or_ones, np.arange(triples.size, dtype=np.uint32), places)
+    values = triples.values.distinct
+    observed = intervals.as_intervals(values) if plan.are_intervals else plan.levels.encode(values)
     entries = Entries(
         rows=assembly.put((rows - plan.bounds[chunks]).astype(np.uint32), long.codes, places),
         columns=assembly.put(columns, short.codes, places),
-        observed=assembly.put(plan.levels.encode(triples.values.distinct), triples.values.codes, places),
+        observed=assembly.put(observed, triples.values.codes, places),
         weights=weights,
     )
     return put_aside(entries, url), starts

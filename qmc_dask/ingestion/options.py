@@ -6,20 +6,21 @@ import re
 import shlex
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from qmc_dask.data.levels import Levels
+from qmc_dask.data.scales import KINDS, Scale, Scales
 from qmc_dask.errors import MAX_LEVELS, InputError
 
 BLANKS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "none", "?", "."])
 _GROUPED = re.compile(r"[+-]?[0-9]{1,3}([.,][0-9]{3})+[.,][0-9]+")  # As in 1,250.5 or 1.250,5.
 
 # The options that only some sources take. The others concern values, which every source has.
-TABLE = frozenset(["row", "column", "value", "weight", "wide", "items", "drop", "decimal"])
+TABLE = frozenset(["row", "column", "value", "lower", "upper", "weight", "wide", "items", "drop", "types", "decimal"])
 OF_SOME_SOURCES = TABLE | {"separator", "encoding", "header", "sheet"}
 KEYWORDS = OF_SOME_SOURCES | {"levels", "missing", "as_is"}
 
@@ -63,18 +64,23 @@ class Options:
     ----------
     row, column, value, weight
         The columns of a long table. In a wide table, `row` is the column of ids.
+    lower, upper
+        In place of `value`: the ends of an interval that holds it. A blank or infinite end is open.
     wide
         One line per row and one column per item, as in a survey.
     items, drop
         The columns of a wide table to use, or to leave out. ``"A1:O5"`` is a range.
+    types
+        For a wide table: the scales of some columns, as in ``{"age": "continuous", "mood": ["low", "high"]}``. A kind
+        is binary, ordinal, count, continuous or unordered. With this, or "auto", every column has its own scale.
     levels
-        Every possible value, in order. Text values need it.
+        Every possible value, in order, if all columns share one scale. Text values in a long table need it.
     missing
         Values that mean "not observed", beside blanks and NA.
     separator, decimal, encoding, header, sheet
         Settle what is otherwise recognised.
     as_is
-        Accept values that stand apart from the scale, and columns that seem to be on different scales.
+        Accept values that stand apart from the scale, and take columns of numbers to share one scale.
     """
 
     row: str | int | None = None
@@ -92,15 +98,25 @@ class Options:
     header: bool | None = None
     sheet: str | None = None
     as_is: bool = False
+    lower: str | int | None = None
+    upper: str | int | None = None
+    types: Mapping[Any, str | Sequence[Any]] | str | Sequence[str] | None = None
 
     # The package sets the rest, and users cannot.
     pairs: bool = False  # Only ids are wanted.
     by_line: bool = False  # A wide table's rows are its lines, whatever ids they have.
     refused: tuple[Sequence[float], str] | None = None  # Values whose line is sought, and what is wrong with them.
+    takes_census: bool = False  # A wide table's scales are unknown, so words are counted and not refused.
+    scales: Scales = field(default_factory=Scales)  # Once they are known.
 
     def __post_init__(self) -> None:
-        if self.wide and (self.column, self.value, self.weight) != (None, None, None):
-            raise InputError("A wide table takes --row, --items and --drop, and not --column, --value or --weight.")
+        if self.wide and (idle := sorted(self.particular & {"column", "value", "lower", "upper", "weight"})):
+            raise InputError(f"A wide table takes --row, --items and --drop, and not --{idle[0]}.")
+        if self.has_intervals and (None in (self.lower, self.upper) or self.particular & {"value"} or self.declared):
+            raise InputError("Intervals need both --lower and --upper, and take neither --value nor --levels.")
+        if self.types is not None and self.declared:
+            raise InputError("--levels puts all columns on one scale, and --types each on its own. Give only one.")
+        _ = self.given_scales
         if not self.wide and (self.items is not None or self.drop is not None):
             raise InputError("--items and --drop pick the columns of a wide table: add --wide.")
         if self.items is not None and not self.selection("items"):
@@ -115,7 +131,20 @@ class Options:
         """The options that a user gave to a function."""
         if unknown := [name for name in given if name not in KEYWORDS]:
             raise InputError(f"There is no option called {unknown[0]!r}. `help(qmc_dask.Options)` lists those of data.")
-        return cls(**given)
+        return cls(**{**given, "wide": True} if given.get("types") is not None else given)
+
+    @property
+    def has_intervals(self) -> bool:
+        return (self.lower, self.upper) != (None, None)
+
+    @cached_property
+    def given_scales(self) -> dict[str | int, Scale]:
+        """`types`, which the command line spells ``age=continuous`` or ``mood=low,high``."""
+        if isinstance(self.types, Mapping):
+            return {name: _scale(name, kind) for name, kind in self.types.items()}
+        listed = [self.types] if isinstance(self.types, str) else self.types or []
+        pairs = (str(item).rpartition("=") for item in listed if item != "auto")
+        return {name: _scale(name, kind) for name, _, kind in pairs}
 
     @cached_property
     def declared(self) -> Levels:
@@ -146,8 +175,12 @@ class Options:
 
     @property
     def checks_values(self) -> bool:
-        """Whether the values are to be checked for strays and mixed scales. Declared levels leave no doubt."""
-        return not self.as_is and not self.declared
+        """Whether the values are to be checked for strays, all together. Declared levels leave no doubt."""
+        return not (self.as_is or self.declared or self.scales or self.has_intervals)
+
+    @property
+    def needs_census(self) -> bool:
+        return self.wide and not (self.pairs or self.declared or self.scales or self.scales.left_alone)
 
     @property
     def particular(self) -> set[str]:
@@ -159,7 +192,7 @@ class Options:
     def column_names(self) -> set[str]:
         """The columns that are given by name, folded. A table must have a header to have them."""
         listed = [end for item in self.selection("items") + self.selection("drop") for end in (item, *item.split(":"))]
-        given = [self.row, self.column, self.value, self.weight, *listed]
+        given = [self.row, self.column, self.value, self.lower, self.upper, self.weight, *listed, *self.given_scales]
         return {folded(name.strip()) for name in given if isinstance(name, str) and number(name) is None} - {""}
 
     def advise(self, name: str, more: Iterable[str]) -> str:
@@ -167,6 +200,18 @@ class Options:
         items = ['"' + x.replace('"', '""') + '"' if "," in x else x for x in (*self.selection(name), *map(str, more))]
         joint = "=" if name == "missing" else " "  # A negative code would otherwise pass for a flag.
         return f"--{name}{joint}{shlex.quote(','.join(items))}"
+
+
+def _scale(name: Any, given: str | Sequence[Any]) -> Scale:
+    if name != "" and isinstance(given, str) and folded(given.strip()) in KINDS:
+        return Scale(folded(given.strip()))
+    if name == "" or len(_words(given)) < 2:
+        raise InputError(
+            f"--types takes NAME=KIND, where the kind is one of {', '.join(KINDS)}, or the column's levels in order. "
+            f"{given!r} is neither."
+        )
+    levels = Options(levels=given).declared.whole_if_possible()
+    return Scale("binary" if len(levels) == 2 else "ordinal", levels)
 
 
 def _check_levels(levels: Levels) -> None:

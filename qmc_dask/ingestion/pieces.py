@@ -28,6 +28,7 @@ class Source(NamedTuple):
     expected: int | None = None  # Entries that a header promises.
     takes: frozenset[str] = frozenset()  # Which of the options `OF_SOME_SOURCES` it obeys.
     levels: Sequence[float] = ()  # For a store, which may have some that no entry uses.
+    has_intervals: bool = False  # Likewise for a store.
 
 
 def piece_size(size: int, tasks: int, most: int = PIECE, least: int = 2**16) -> int:

@@ -1,6 +1,7 @@
 """Turn any source into `Observations`, in three rounds of tasks and bounded memory.
 
 1. `scan` parses each piece, and reports its distinct ids and values. The driver goes through the `checklist`.
+   A wide table is scanned again if `recognition` finds that it is not all numbers on one scale.
 2. `merge` translates each piece to indices, and deals its entries to the chunks of rows.
 3. It then sorts each chunk, keeps the last of any duplicates, and writes it.
 
@@ -17,7 +18,7 @@ from dataclasses import replace
 from typing import Any
 
 from qmc_dask.data.observations import Observations, publish
-from qmc_dask.display import say
+from qmc_dask.display import brief, say
 from qmc_dask.errors import InputError
 from qmc_dask.parallel.choice import choose_runner
 from qmc_dask.parallel.preflight import check_cluster
@@ -30,8 +31,11 @@ from . import readers
 from .checklist import CHECKS
 from .checks import guesses
 from .checks.strays import Strays
+from .layout.table import Layout
 from .merge import merge
 from .options import Options
+from .pieces import Source
+from .recognition import recognised
 from .scan import scan
 from .spill import HELD, Spill
 
@@ -89,13 +93,17 @@ def read(
     if draft:
         check_cluster(runner, f"{draft.folder}/zarr.json")
     spill = Spill(f"{draft.folder}/spill" if draft else None, held=0 if runner.is_cluster else HELD)
-    found = scan(readers.sources(source, options, runner.slots()), runner, options, spill, progress)
     try:
+        first = replace(options, takes_census=options.needs_census)
+        found = scan(readers.sources(source, first, runner.slots()), runner, spill, progress)
+        if found.census and (known := recognised(found.census, _layout(found.sources), options)) is not options:
+            del found
+            found = scan(readers.sources(source, options := known, runner.slots()), runner, spill, progress)
         for check in CHECKS:
             check(found, options)
     except Strays as strays:
         raise _first_of(strays, source, options, runner) from None
-    data = merge(found, found.labels(options.declared), runner, draft, spill, progress)
+    data = merge(found, found.labels(options), runner, draft, spill, progress)
     if spill.folder:
         locations.remove(spill.folder)
     duplicates = found.size - len(data)
@@ -106,7 +114,13 @@ def read(
         f"{found.missing:,} missing, {duplicates:,} duplicates",
         progress,
     )
+    for kind, names in data.labels.scales.summary().items():
+        say(f"  {kind.replace('_', ' ')}: {brief(names)[1:-1]}", progress)
     return data
+
+
+def _layout(sources: list[Source]) -> Layout:
+    return next(source.layout for source in sources if source.layout)
 
 
 def as_observations(
@@ -115,17 +129,17 @@ def as_observations(
     """`data` itself if it is observations or a store, and otherwise what `ingest` reads, for use by `runner`."""
     if readers.is_stored(data) and not options:
         return data if isinstance(data, Observations) else Observations.open(data)
-    return _read_for(runner or Runner(), data, readers.options_for(data, **options), progress)
+    return read_for(runner or Runner(), data, readers.options_for(data, **options), progress)
 
 
 def as_pattern(data: Any, runner: Runner | None = None) -> Observations:
     """As `as_observations`, for data of which only the pairs matter."""
     if readers.is_stored(data):
         return as_observations(data)
-    return _read_for(runner or Runner(), data, Options(as_is=True, pairs=True), None)
+    return read_for(runner or Runner(), data, Options(as_is=True, pairs=True), None)
 
 
-def _read_for(runner: Runner, source: Any, options: Options, progress: bool | None) -> Observations:
+def read_for(runner: Runner, source: Any, options: Options, progress: bool | None) -> Observations:
     """Large files go to a temporary store, if that is in view of the runner's tasks."""
     threads = Runner(runner.threads)
     if not runner.is_local() or readers.size_on_disk(source) < LARGE_FILES:
@@ -152,8 +166,9 @@ def without_options() -> Iterator[None]:
 
 def _first_of(strays: Strays, source: Any, reading: Options, runner: Runner) -> InputError:
     """The error with its file and line. Only the whole input shows which values stand apart, so it is read again."""
+    reading = replace(reading, refused=(strays.values, strays.reason), takes_census=reading.needs_census)
     try:
-        deque(readers.stream(source, replace(reading, refused=(strays.values, strays.reason)), runner), maxlen=0)
+        deque(readers.stream(source, replace(reading, items=[strays.column]) if strays.column else reading, runner), 0)
     except InputError as located:
         return located
     return strays

@@ -56,11 +56,11 @@ def size_on_disk(data: Any) -> int:
 def options_for(data: Any, **given: Any) -> Options:
     """The options given, and the levels that a store or a pandas frame's own types declare."""
     options = Options.from_keywords(given)
-    if options.levels is not None:
+    if options.levels is not None or options.wide:  # A wide table's census shows its types.
         return options
     if hasattr(data, "isetitem"):
         return replace(options, levels=frames.ordered_levels(data, options))
-    return replace(options, levels=stores.declared_levels([x for x in _items(data) if is_stored(x)], options))
+    return stores.with_what_they_declare([x for x in _items(data) if is_stored(x)], options)
 
 
 def idle_options(data: Any, given: dict[str, Any]) -> set[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from qmc_dask.data import ids
 from qmc_dask.data.cells import Coded
+from qmc_dask.data.census import Census
 from qmc_dask.data.ids import Ids
 from qmc_dask.data.labels import Labels
 from qmc_dask.data.levels import Levels
@@ -16,7 +17,6 @@ from qmc_dask.display import counted, progress_bar
 from qmc_dask.errors import MAX_LEVELS
 from qmc_dask.parallel.runners import Runner
 
-from .checks.ranges import Ranges
 from .checks.strays import Histogram
 from .options import Options
 from .pieces import PIECE, Piece, Source
@@ -43,7 +43,6 @@ class Parsed(NamedTuple):
     rows: IdsSeen
     columns: IdsSeen
     histogram: Histogram
-    ranges: Ranges | None
 
 
 @dataclass
@@ -79,7 +78,7 @@ class Scan:
     rows: IdTable = field(default_factory=IdTable)
     columns: IdTable = field(default_factory=IdTable)
     histogram: Histogram = field(default_factory=lambda: Histogram.among(np.empty(0)))
-    ranges: Ranges | None = None
+    census: Census | None = None
     size: int = 0
     missing: int = 0
     numbered: int = 0
@@ -88,12 +87,11 @@ class Scan:
 
     def add(self, parsed: Parsed) -> None:
         triples = parsed.triples
-        self.pieces.append((triples, self.numbered))
+        self.pieces.append((triples._replace(census=None), self.numbered))
         self.rows.add(parsed.rows.shifted(self.numbered) if triples.numbered else parsed.rows)
         self.columns.add(parsed.columns)
         self.histogram = Histogram.merge([self.histogram, parsed.histogram])
-        if parsed.ranges:
-            self.ranges = Ranges.merge([self.ranges, parsed.ranges]) if self.ranges else parsed.ranges
+        self.census = Census.merge([census for census in (self.census, triples.census) if census])
         self.size += parsed.size
         self.missing += triples.missing
         self.numbered += triples.numbered
@@ -104,12 +102,15 @@ class Scan:
         first, *others = self.sources
         return f"{first.description} (and {counted(len(others), 'more file')})" if others else first.description
 
-    def labels(self, declared: Levels) -> Labels:
+    def labels(self, options: Options) -> Labels:
         rows, columns = ids.to_array(self.rows.ids), ids.to_array(self.columns.ids)
-        levels = (declared or self._levels_found()).whole_if_possible()
-        if len(columns) > len(rows):
-            return Labels(columns, rows, True, levels)
-        return Labels(rows, columns, False, levels)
+        if options.scales:
+            return Labels(rows, columns, False, Levels(), options.scales.only(columns))
+        levels = (options.declared or self._levels_found()).whole_if_possible()
+        are_intervals = options.has_intervals or any(source.has_intervals for source in self.sources)
+        is_wide = len(columns) > len(rows)
+        long, short = (columns, rows) if is_wide else (rows, columns)
+        return Labels(long, short, is_wide, levels, options.scales, are_intervals)
 
     def _levels_found(self) -> Levels:
         """The distinct values, with any that a store has kept unused; or none, if they are too many."""
@@ -117,8 +118,8 @@ class Scan:
         return Levels(values) if self.histogram.complete and len(values) <= MAX_LEVELS else Levels()
 
 
-def scan(sources: Iterable[Source], runner: Runner, options: Options, spill: Spill, progress: bool | None) -> Scan:
-    found, with_ranges = Scan(), options.wide and options.checks_values
+def scan(sources: Iterable[Source], runner: Runner, spill: Spill, progress: bool | None) -> Scan:
+    found = Scan()
 
     def pieces() -> Iterator[Piece]:
         for source in sources:
@@ -127,7 +128,7 @@ def scan(sources: Iterable[Source], runner: Runner, options: Options, spill: Spi
 
     # A batch's last piece is spelled out, since a lazy Dask value must be an argument of the task itself.
     jobs = (
-        (spill.url("parsed", number), with_ranges, earlier, last.parse, *last.arguments)
+        (spill.url("parsed", number), earlier, last.parse, *last.arguments)
         for number, (*earlier, last) in enumerate(_batches(pieces()))
     )
     with progress_bar("Reading", " entries", progress, unit_scale=True) as bar:
@@ -154,7 +155,7 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _parse(url: str | None, with_ranges: bool, earlier: list[Piece], parse: Any, *arguments: Any) -> Parsed:
+def _parse(url: str | None, earlier: list[Piece], parse: Any, *arguments: Any) -> Parsed:
     triples = join([*(piece.parse(*piece.arguments) for piece in earlier), parse(*arguments)])
     picks = _sample(triples.size)
     return Parsed(
@@ -163,7 +164,6 @@ def _parse(url: str | None, with_ranges: bool, earlier: list[Piece], parse: Any,
         rows=IdsSeen(triples.rows.distinct, triples.rows.where(picks).decoded()),
         columns=IdsSeen(triples.columns.distinct, triples.columns.where(picks).decoded()),
         histogram=Histogram.of(triples),
-        ranges=Ranges.of(triples) if with_ranges else None,
     )
 
 

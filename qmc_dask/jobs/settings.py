@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -73,6 +73,8 @@ def encode(options: dict[str, Any]) -> dict[str, Any]:
             return {"name": value.name} | asdict(value)
         if name in ("init", "validation") and not isinstance(value, float):
             return place(value, name)
+        if name == "types" and isinstance(value, Mapping):
+            return {str(column): plain("levels", kind) for column, kind in value.items()}
         if name in ("levels", "missing"):
             return [str(item) for item in np.atleast_1d(value)] if not isinstance(value, str) else value
         return value.item() if isinstance(value, np.generic) else value

@@ -75,6 +75,13 @@ def from_gaps(starts: Array, gaps: Array) -> tuple[Array, int]:
     return columns, _from_gaps(starts, gaps, columns)
 
 
+def bins(columns: Array, values: Array, starts: Array, tops: Array) -> Array:
+    """For each value, the first of its column's bins ``starts[j]:starts[j + 1]`` whose top it does not pass."""
+    out = np.empty(len(values), np.uint32)
+    _bins(columns, values, starts, tops, out)
+    return out
+
+
 def components(starts: Array, columns: Array, width: int) -> Array:
     """For each column, the lowest column that a chain of rows links it to."""
     roots = np.arange(width, dtype=np.uint32)
@@ -105,6 +112,17 @@ def _link_rows(starts: Array, columns: Array, roots: Array) -> None:
             roots[max(a, b)] = min(a, b)
     for column in range(len(roots)):
         roots[column] = roots[roots[column]]
+
+
+@kernel
+def _bins(columns: Array, values: Array, starts: Array, tops: Array, out: Array) -> None:
+    for e in range(len(values)):
+        first, size = starts[columns[e]], starts[columns[e] + 1] - starts[columns[e]]
+        while size > 1:  # A binary search with no branch to mispredict.
+            half = size >> 1
+            first += half * (tops[first + half - 1] < values[e])
+            size -= half
+        out[e] = first
 
 
 @kernel

@@ -12,27 +12,29 @@ from .vectors import Array
 class Block(NamedTuple):
     """Row ``first + i`` owns the entries ``starts[i]:starts[i + 1]``, in order of column.
 
-    An array that the data does not use is empty, so that every block has one type and every kernel is
-    compiled once.
+    An array that the data does not use is empty, so that blocks have one type and kernels are compiled once. Only
+    a table with a scale for each column has a second, as its levels are too many for a byte.
     """
 
     first: int
     starts: Array  # int64
     columns: Array  # uint32
-    levels: Array  # uint8; empty for real values
-    values: Array  # float64; empty for levels
+    levels: Array  # uint8. Of this and the next two, only one is in use.
+    values: Array  # float64
+    intervals: Array  # complex128: the lower end, and as the imaginary part the upper one
     weights: Array  # float32; empty when all are equal
 
     @classmethod
     def of(cls, first: int, starts: Array, columns: Array, observed: Array, weights: Array | None = None) -> "Block":
-        """A block from either levels (uint8) or real values."""
-        are_levels = observed.dtype == np.uint8
+        """A block from levels, real values or intervals, which their type tells apart."""
+        kind = observed.dtype.kind
         return cls(
             first=int(first),
             starts=starts,
             columns=columns,
-            levels=observed if are_levels else np.empty(0, np.uint8),
-            values=np.empty(0) if are_levels else observed,
+            levels=observed if kind == "u" else np.empty(0, np.uint8),
+            values=np.empty(0) if kind in "uc" else observed,
+            intervals=observed if kind == "c" else np.empty(0, complex),
             weights=np.empty(0, np.float32) if weights is None else weights.astype(np.float32, copy=False),
         )
 
@@ -54,7 +56,7 @@ class Block(NamedTuple):
 
     @property
     def observed(self) -> Array:
-        return self.levels if len(self.levels) else self.values
+        return next((x for x in (self.levels, self.intervals) if len(x)), self.values)
 
     @property
     def given_weights(self) -> Array | None:
@@ -110,8 +112,8 @@ class Block(NamedTuple):
         return entries[: _below(chances, self.levels, rates, entries)].copy()
 
     def _with(self, first: int, starts: Array, columns: Array, entries: Array | slice) -> "Block":
-        levels, values, weights = (x[entries] if len(x) else x for x in (self.levels, self.values, self.weights))
-        return Block(first, starts, columns, levels, values, weights)
+        arrays = self.levels, self.values, self.intervals, self.weights
+        return Block(first, starts, columns, *(x[entries] if len(x) else x for x in arrays))
 
 
 def join(blocks: list[Block]) -> Block:
@@ -124,6 +126,7 @@ def join(blocks: list[Block]) -> Block:
         columns=np.concatenate([block.columns for block in blocks]),
         levels=np.concatenate([block.levels for block in blocks]),
         values=np.concatenate([block.values for block in blocks]),
+        intervals=np.concatenate([block.intervals for block in blocks]),
         weights=np.concatenate([block.weights for block in blocks]),
     )
 

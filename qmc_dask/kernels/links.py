@@ -15,7 +15,8 @@ from .jit import inline, kernel, routine
 from .special import LOG_ROOT_2_PI, ROOT_2_PI, exp, log, mills
 from .vectors import Array, Vector, aligned, load, positive, read, simd_width, store, total, zeros
 
-PROBIT, LOGIT, GAUSSIAN = range(3)
+PROBIT, LOGIT, GAUSSIAN, INTERVAL = range(4)  # The last is probit, with edges that may also coincide.
+NARROW = 0.1  # Of the noise. A narrower interval is taken for its middle, as its probability would be lost to rounding.
 FAR = 1e15  # Stands for infinity; its square is finite in float32.
 FURTHEST_VALUE = 1e10  # On the solver's scale. Over the least noise, that is `FAR`.
 TINY = 1e-30
@@ -99,7 +100,7 @@ def logit(a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vector, Vector]
 def edge_terms(kind: int, a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vector, Vector]:
     """`probit` or `logit` for any a < b, by reflecting into the lower tail."""
     flip, low, high = a + b, np.minimum(a, -b), np.minimum(b, -a)
-    loss, pa, pb, ca, cb = probit(low, high) if kind == PROBIT else logit(low, high)
+    loss, pa, pb, ca, cb = logit(low, high) if kind == LOGIT else probit(low, high)
     return (loss, positive(flip, pb, pa), positive(flip, pa, pb), positive(flip, -cb, ca), positive(flip, -ca, cb))
 
 
@@ -111,9 +112,24 @@ def terms(kind: int, a: Vector, b: Vector) -> tuple[Vector, Vector, Vector, Vect
     """
     if kind == GAUSSIAN:
         return 0.5 * a * a, a, 0.0 * a + 1.0, a * a - 1.0
-    loss, pa, pb, ca, cb = edge_terms(kind, a, b)
-    slope = pa - pb
-    return loss, slope, np.minimum(np.maximum(slope * slope + ca - cb, 0.0), 1.0), a * pa - b * pb
+    loss, pa, pb, ca, cb = edge_terms(kind, a, np.maximum(b, a + 0.5 * NARROW) if kind == INTERVAL else b)
+    slope, noise_slope = pa - pb, a * pa - b * pb
+    curvature = np.minimum(np.maximum(slope * slope + ca - cb, 0.0), 1.0)
+    if kind != INTERVAL:
+        return loss, slope, curvature, noise_slope
+    room, middle = b - a - NARROW, 0.5 * (a + b)
+    as_point = 0.5 * middle * middle + LOG_ROOT_2_PI - log(positive(b - a, np.maximum(b - a, TINY), 1.0))
+    return (
+        positive(room, loss, as_point),
+        positive(room, slope, middle),
+        positive(room, curvature, 1.0),
+        positive(room, noise_slope, middle * middle - 1.0),
+    )
+
+
+@inline
+def _on_our_scale(value: float, link: Link) -> float:
+    return min(max((value - link.centre) / link.unit, -FURTHEST_VALUE), FURTHEST_VALUE)
 
 
 @routine
@@ -127,10 +143,13 @@ def fill_edges(block: Block, start: int, n: int, link: Link, work: Array) -> Non
         for e in range(n):
             level = read(block.levels, start + e)
             low[e], high[e] = link.lower[level], link.upper[level]
+    elif len(block.intervals):
+        for e in range(n):
+            ends = block.intervals[start + e]
+            low[e], high[e] = _on_our_scale(ends.real, link), _on_our_scale(ends.imag, link)
     else:
         for e in range(n):
-            value = (read(block.values, start + e) - link.centre) / link.unit
-            low[e] = high[e] = min(max(value, -FURTHEST_VALUE), FURTHEST_VALUE)
+            low[e] = high[e] = _on_our_scale(read(block.values, start + e), link)
     if len(block.weights):
         for e in range(n):
             weight[e] = read(block.weights, start + e)
@@ -232,7 +251,7 @@ def _threshold_sums(block: Block, link: Link, scores: Array, inverse_noise: Arra
     loss, size = 0.0, work.shape[1] - 16
     for start in range(0, len(scores), size):
         n = _fill(block, link, scores, inverse_noise, start, size, work)
-        if link.kind == GAUSSIAN:
+        if link.kind in (GAUSSIAN, INTERVAL):
             loss += measure(link.kind, work, n)
             continue
         for e in range(0, n, simd_width(work)):
@@ -267,6 +286,37 @@ def threshold_terms(block: Block, link: Link, scores: Array, inverse_noise: Arra
     low, high, low_low, high_high, low_high = sums.T
     coupling = np.diag(low_high[1:-1], 1)[: len(low) - 1, : len(low) - 1]
     return ThresholdTerms(loss, low[1:] + high[:-1], np.diag(low_low[1:] + high_high[:-1]) + coupling + coupling.T)
+
+
+class NoiseTerms(NamedTuple):
+    """Weighted sums over some intervals, in units of their noise. They add up over blocks."""
+
+    loss: float
+    slope: float  # Of the log-likelihood, in the log of the noise.
+    information: float  # The sum of those slopes' squares.
+    curvature: float  # In the scores. An exact value has 1, and an interval less.
+
+
+@kernel
+def _noise_sums(block: Block, link: Link, scores: Array, inverse_noise: Array, work: Array, sums: Array) -> None:
+    size = work.shape[1] - 16
+    for start in range(0, len(scores), size):
+        n = _fill(block, link, scores, inverse_noise, start, size, work)
+        for e in range(0, n, simd_width(work)):
+            a, b = distances(work, e)
+            loss, _, curvature, noise_slope = terms(INTERVAL, a, b)
+            loss -= positive(b - a, 0.0, log(load(work, (INVERSE_NOISE, e))))  # An exact value has a density.
+            weight = load(work, (WEIGHT, e))
+            sums[0] += total(weight * loss)
+            sums[1] += total(weight * noise_slope)
+            sums[2] += total(weight * noise_slope * noise_slope)
+            sums[3] += total(weight * curvature)
+
+
+def noise_terms(block: Block, link: Link, scores: Array, inverse_noise: Array) -> NoiseTerms:
+    sums = np.zeros(len(NoiseTerms._fields))
+    _noise_sums(block, link, scores, inverse_noise, workspace(512, scores.dtype), sums)
+    return NoiseTerms(*sums.tolist())
 
 
 @inline

@@ -22,6 +22,13 @@ from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
 
 
+class Spread(NamedTuple):
+    """Of all the values, as `Likelihood.standardised` has it."""
+
+    mean: float
+    deviation: float
+
+
 class Misses(NamedTuple):
     """How a forecast fared on each entry."""
 
@@ -48,6 +55,10 @@ class Forecast:
         """Values that the entries can take."""
         raise NotImplementedError
 
+    def sample(self, rng: np.random.Generator) -> Array:
+        """A value for each entry, drawn independently."""
+        raise NotImplementedError
+
     def median(self) -> Array:
         return self.quantile(0.5)
 
@@ -57,7 +68,7 @@ class Forecast:
 
     def probabilities(self) -> Array:
         """(n, K), for K levels."""
-        raise NotImplementedError
+        return np.empty((len(self.scores), 0))
 
     def misses(self, observed: Array) -> Misses:
         """`observed` is as a block holds it."""
@@ -154,7 +165,18 @@ class Likelihood:
         """
         if multiples is not None:
             block = block._replace(weights=multiples if block.given_weights is None else multiples * block.weights)
+        return self._terms(block, link, scores, inverse_noise)
+
+    def _terms(self, block: Block, link: Link, scores: Array, inverse_noise: Array) -> Any:
         return links.threshold_terms(block, link, scores, inverse_noise)
+
+    def as_numbers(self, block: Block, spread: Spread) -> Block:
+        """With a number or a level for each entry, for the biases that a fit is compared with."""
+        return block
+
+    def expected_numbers(self, block: Block, forecast: Forecast, spread: Spread) -> Array:
+        """What the forecast expects of those."""
+        return forecast.mean()
 
     def refined(self, link: Link, terms: Any) -> Link:
         """With edges, or tails, that suit the terms better."""

@@ -27,8 +27,8 @@ class BinnedForecast(Forecast):
     def quantile(self, share: float) -> Array:
         return self._of_bins.quantile(share)
 
-    def probabilities(self) -> Array:
-        return np.empty((len(self.scores), 0))
+    def sample(self, rng: np.random.Generator) -> Array:
+        return self._of_bins.sample(rng)
 
     def misses(self, observed: Array) -> Misses:
         bins = self._bins.encode(observed)

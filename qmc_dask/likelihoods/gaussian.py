@@ -1,7 +1,7 @@
 """Real values. On the solver's scale they have mean 0 and deviation 1."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any, ClassVar, Self
 
@@ -29,8 +29,8 @@ class GaussianForecast(Forecast):
         shifted = self.scores if share == 0.5 else self.scores + self._noise_quantile(share) / self.inverse_noise
         return self.link.in_users_units(shifted).clip(self.recoding.lowest, self.recoding.highest)
 
-    def probabilities(self) -> Array:
-        return np.empty((len(self.scores), 0))
+    def sample(self, rng: np.random.Generator) -> Array:
+        return replace(self, scores=self.scores + self._noise(rng) / self.inverse_noise).mean()
 
     def misses(self, observed: Array) -> Misses:
         residuals, inverse_noise = observed - self.mean(), self.inverse_noise.astype(float) / self.link.unit
@@ -43,6 +43,9 @@ class GaussianForecast(Forecast):
 
     def _noise_quantile(self, share: float) -> float:
         return NormalDist().inv_cdf(share)
+
+    def _noise(self, rng: np.random.Generator) -> Array:
+        return rng.standard_normal(len(self.scores))
 
     def _loss(self, distances: Array) -> Array:
         return 0.5 * distances**2

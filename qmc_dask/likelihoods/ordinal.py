@@ -31,8 +31,10 @@ class OrdinalForecast(Forecast):
         return links.expectation(self.link, self.scores, self.inverse_noise, self.levels.numbers)
 
     def quantile(self, share: float) -> Array:
-        noise = (Logit if self.link.kind == links.LOGIT else Probit).quantile(share)
-        return self.levels.values[np.searchsorted(self.link.thresholds, self.scores + noise / self.inverse_noise)]
+        return self._at(self._family.quantile(share))
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        return self._at(self._family.noise(rng, len(self.scores)))
 
     def probabilities(self) -> Array:
         return links.probabilities(self.link, self.scores, self.inverse_noise)
@@ -49,6 +51,13 @@ class OrdinalForecast(Forecast):
         """To the nearest edge of its level."""
         nearest = self.scores.clip(self.link.lower[observed], self.link.upper[observed])
         return (nearest - self.scores) * self.inverse_noise / math.sqrt(self.link.standard_variance)
+
+    @property
+    def _family(self) -> type["Ordinal"]:
+        return Logit if self.link.kind == links.LOGIT else Probit
+
+    def _at(self, noise: Array | float) -> Array:
+        return self.levels.values[np.searchsorted(self.link.thresholds, self.scores + noise / self.inverse_noise)]
 
 
 @dataclass(frozen=True)

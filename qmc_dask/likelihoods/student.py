@@ -41,6 +41,10 @@ class StudentForecast(GaussianForecast):
 
         return float(stdtrit(self.link.freedom, share))
 
+    def _noise(self, rng: np.random.Generator) -> Array:
+        freedom = self.link.freedom
+        return rng.standard_t(freedom, len(self.scores)) if freedom < math.inf else super()._noise(rng)
+
     def _loss(self, distances: Array) -> Array:
         return _loss(distances, self.link.freedom)
 

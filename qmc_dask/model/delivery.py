@@ -3,14 +3,16 @@
 import shutil
 import tempfile
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from qmc_dask.data.labels import Labels
 from qmc_dask.data.levels import Levels
-from qmc_dask.factors import Side
+from qmc_dask.factors import Factors, Side
 from qmc_dask.kernels.vectors import padded
 from qmc_dask.parallel.blocks import Blocks, zipped
 from qmc_dask.parallel.patience import Setbacks
@@ -22,19 +24,27 @@ from qmc_dask.store.locations import Location
 from . import schema
 from .matrix import CompletedMatrix
 from .schema import Description
+from .table import completed
+
+
+class Draws(NamedTuple):
+    """The sampler's draws in these iterations are wanted, each as a matrix with no uncertainty but the noise."""
+
+    iterations: range
+    take: Callable[[CompletedMatrix], None]
 
 
 class Destination(NamedTuple):
     path: Location | None
     force: bool = False
     notes: dict[str, Any] | None = None  # More for the model's settings.
+    draws: Draws | None = None
 
     def deliver(
-        self, levels: Levels, settings: dict[str, Any], problem: Problem, outcome: Outcome
+        self, labels: Labels, levels: Levels, settings: dict[str, Any], problem: Problem, outcome: Outcome
     ) -> tuple[CompletedMatrix, Description]:
-        data = problem.data
-        factors = outcome.factors.transposed() if data.labels.transposed else outcome.factors
-        settings = settings | {"mean_weight": data.tally.mean_weight} | (self.notes or {})
+        factors = outcome.factors.transposed() if labels.transposed else outcome.factors
+        settings = settings | {"mean_weight": problem.data.tally.mean_weight} | (self.notes or {})
         description = Description(
             outcome.history, outcome.converged, outcome.stop_reason, settings, outcome.diagnostics
         )
@@ -43,16 +53,22 @@ class Destination(NamedTuple):
         is_large = schema.is_large((problem.height + 1, padded(factors.lanes, dtype)), dtype)
         if is_joined := has_room or not is_large:
             factors = factors._replace(rows=_joined(factors.rows), columns=_joined(factors.columns))
-        contents = schema.flatten(data.row_ids, data.column_ids, factors, levels, description)
+        contents = schema.flatten(labels.row_ids, labels.column_ids, factors, levels, description)
         if self.path:
             problem.pulse("saving")
             schema.write(self.path, *contents, self.force)
         if is_joined:
-            return CompletedMatrix.of(data.row_ids, data.column_ids, factors, levels), description
+            return completed(labels.row_ids, labels.column_ids, factors, levels), description
         if not self.path:
             return _in_temporary_folder(*contents)
         # An outage must not reach the loop now, as it would write the model again.
         return Setbacks().outlast(partial(schema.read, self.path, in_memory=False))
+
+    def deliver_draw(self, labels: Labels, levels: Levels, iteration: int, get: Callable[[], Factors]) -> None:
+        if self.draws and iteration in self.draws.iterations:
+            factors = get().transposed() if labels.transposed else get()
+            factors = factors._replace(rows=_joined(factors.rows), columns=_joined(factors.columns))
+            self.draws.take(completed(labels.row_ids, labels.column_ids, factors, levels))
 
 
 def _joined(side: Side) -> Side:

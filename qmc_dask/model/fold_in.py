@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.data import ids, magnitudes
+from qmc_dask.data import ids, intervals, magnitudes
 from qmc_dask.data.cells import Coded
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.triples import Triples
+from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors, MeanFormula, Side, SidePrior, with_unknown
-from qmc_dask.kernels import assembly, newton, products
+from qmc_dask.kernels import assembly, links, newton, products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.dense import largest_entry
 from qmc_dask.kernels.links import Link
@@ -49,6 +50,8 @@ def extend(matrix: CompletedMatrix, triples: Triples, mean_weight: float) -> Com
             stacklevel=3,
         )
     observed = as_observed(triples.values, matrix.levels)
+    if matrix.base.link.kind != links.INTERVAL and intervals.are_intervals(observed):
+        raise InputError("This model was fitted to values, so it cannot take intervals.")
     by_row = _Additions(triples.rows, (rows < 0) & (columns >= 0), columns, observed, triples.weights, mean_weight)
     by_column = _Additions(triples.columns, (columns < 0) & (rows >= 0), rows, observed, triples.weights, mean_weight)
     return replace(
@@ -68,10 +71,14 @@ def _extended(own: Axis, other: Axis, base: Factors, new: _Additions) -> Axis:
     starts, columns, order = assembly.arrange(rows, columns, len(table), len(known))
     entries = entries[order]
     block = Block.of(0, starts, columns, new.observed[entries], None if new.weights is None else new.weights[entries])
+    if base.recoding.margins:  # It goes by the table's own columns, and gives all their facets.
+        block, known = block._replace(columns=known[columns].astype(np.uint32)), np.arange(len(base.columns.means) - 1)
+    else:
+        base = base._replace(columns=other.whole)
     block = base.recoding.applied_to(block, Levels())
     block = block._replace(weights=block.weights / np.float32(new.mean_weight or 1))
     fit = _posteriors if base.is_bayesian else _points
-    return own.extended(ids.to_array(table), fit(block, base._replace(columns=other.whole), known))
+    return own.extended(ids.to_array(table), fit(block, base, known))
 
 
 def _posteriors(block: Block, factors: Factors, known: Array) -> Side:

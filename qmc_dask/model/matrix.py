@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from qmc_dask.data import intervals
 from qmc_dask.data.cells import Coded
 from qmc_dask.data.index import Index
 from qmc_dask.data.levels import Levels
+from qmc_dask.data.scales import Scales
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors, Side, Tall
 from qmc_dask.ingestion.options import Options, folded
@@ -45,7 +47,8 @@ class Entries(NamedTuple):
         for start in range(0, max(len(self.rows), 1), size):
             some = slice(start, start + size) if order is None else order[start : start + size]
             (row_side, rows), (column_side, columns) = (_held(side, indices[some]) for side, indices in sides)
-            yield some, Entries(self.factors._replace(rows=row_side, columns=column_side), self.levels, rows, columns)
+            factors = self.factors._replace(rows=row_side, columns=column_side)
+            yield some, self._replace(factors=factors, rows=rows, columns=columns)
 
     def compute(self, function: Callable[["Entries"], R]) -> R:
         """An array with a line for each entry, or a tuple of such. The methods below take only batches."""
@@ -77,6 +80,9 @@ class Entries(NamedTuple):
         """What goes into a table's blanks: the predictions, or else values that an entry can take."""
         return self.predictions() if expected else self.forecast().median()
 
+    def sample(self, rng: np.random.Generator) -> Array:
+        return self.forecast().sample(rng)
+
 
 @dataclass(frozen=True, eq=False)
 class CompletedMatrix:
@@ -94,6 +100,10 @@ class CompletedMatrix:
     @property
     def factors(self) -> Factors:
         return self.base._replace(rows=self.rows.whole, columns=self.columns.whole)
+
+    @property
+    def scales(self) -> Scales:
+        return Scales()
 
     @property
     def stored_arrays(self) -> list[StoredArray]:
@@ -117,7 +127,12 @@ class CompletedMatrix:
         factors = self.base._replace(rows=row_side, columns=column_side)
         return Entries(factors, self.levels, assembly.take(i, rows.codes), assembly.take(j, columns.codes)), known
 
-    def check_has_probabilities(self) -> None:
+    def values_of(self, entries: Entries, observed: Array) -> Array:
+        """The user's values, from what a block would hold for these entries."""
+        return self.levels.decode(observed)
+
+    def check_has_probabilities(self, columns: Any = None) -> None:
+        """For entries in the columns with these ids; by default in all."""
         if not self.levels:
             raise InputError(
                 "Probabilities need levels, but this model is of real values. Fit with likelihood='probit' for them."
@@ -131,7 +146,8 @@ class CompletedMatrix:
         if options.declared and (self.levels or options.declared.are_words) and _spelled(options) != _spelled(own):
             scale = f"the levels {self.levels}" if self.levels else "no levels"
             raise InputError(f"The model has {scale}, by which all its data is read. Leave --levels out.")
-        return replace(options, levels=own.levels if self.levels else options.levels, as_is=given.get("as_is", True))
+        levels = own.levels if self.levels else options.levels
+        return replace(options, levels=levels, as_is=given.get("as_is", True), types=None, scales=own.scales)
 
     @cached_property
     def _reading(self) -> Options:
@@ -153,6 +169,8 @@ def reading_with(levels: Levels) -> Options:
 
 def as_observed(values: Coded, levels: Levels) -> Array:
     """Values that were read with these levels, as a block would hold them."""
+    if levels and intervals.are_intervals(values.distinct):
+        raise InputError("This model is of levels, so it cannot take intervals.")
     return levels.encode(values.distinct)[values.codes]
 
 

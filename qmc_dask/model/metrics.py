@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qmc_dask.data.levels import Levels
+from qmc_dask.errors import MAX_LEVELS
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Misses
 from qmc_dask.parallel.records import add
@@ -28,7 +29,7 @@ class Errors(NamedTuple):
     def of(cls, entries: Entries, observed: Array, weights: Array | None, known: Array) -> "Errors":
         """`observed` is as a block holds it."""
         step, total = (
-            CELLS // max(len(entries.factors.link.upper), 4),
+            CELLS // np.clip(len(entries.factors.link.upper), 4, MAX_LEVELS),
             cls(n_unknown=len(known) - int(np.count_nonzero(known))),
         )
         for some, batch in entries.batches(step) if len(observed) else ():

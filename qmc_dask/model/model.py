@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qmc_dask.data import ids
+from qmc_dask.data.scales import Scale
 from qmc_dask.data.triples import join
 from qmc_dask.display import Summarised
 from qmc_dask.errors import InputError
@@ -78,6 +79,11 @@ class Model(Summarised):
         return self.matrix.levels.values_or_none
 
     @property
+    def scales(self) -> dict[str, Scale]:
+        """Each column's `kind` and `levels`, by its id as text. It is empty if all share one scale."""
+        return dict(self.matrix.scales.by_name)
+
+    @property
     def history(self) -> list[dict[str, Any]]:
         """One dictionary for each iteration, up to the one that gave this model."""
         return self.description.history
@@ -140,20 +146,24 @@ class Model(Summarised):
         return summaries.effective_rank(self.matrix.base, self.diagnostics)
 
     def summary(self) -> dict[str, Any]:
-        return {
-            "n_rows": self.shape[0],
-            "n_columns": self.shape[1],
-            "solver": self.solver,
-            "rank": self.rank,
-            "effective_rank": self.effective_rank,
-            "likelihood": self.likelihood.name,
-            "sigma": self.likelihood.given["sigma"],
-            "levels": None if self.levels is None else self.levels.tolist(),
-            "thresholds": None if self.thresholds is None else self.thresholds.tolist(),
-            "iterations": len(self.history),
-            "converged": self.converged,
-            "stop_reason": self.stop_reason,
-        } | self.diagnostics
+        return (
+            {
+                "n_rows": self.shape[0],
+                "n_columns": self.shape[1],
+                "solver": self.solver,
+                "rank": self.rank,
+                "effective_rank": self.effective_rank,
+                "likelihood": self.likelihood.name,
+                "sigma": self.likelihood.given["sigma"],
+                "levels": None if self.levels is None else self.levels.tolist(),
+                "thresholds": None if self.thresholds is None else self.thresholds.tolist(),
+                "iterations": len(self.history),
+                "converged": self.converged,
+                "stop_reason": self.stop_reason,
+            }
+            | self.diagnostics
+            | self.matrix.scales.summary()
+        )
 
     def latent(self, rows: Any, columns: Any) -> Array:
         """(n,) entries of the completed low-rank matrix."""
@@ -170,8 +180,8 @@ class Model(Summarised):
         return predicting.pairwise(self.matrix, rows, columns, Entries.predictions)
 
     def predict_proba(self, rows: Any, columns: Any) -> Array:
-        """(n, K) the probability of each of `levels`."""
-        self.matrix.check_has_probabilities()
+        """(n, K) the probability of each of `levels`, or of those in the column's own scale."""
+        self.matrix.check_has_probabilities(columns)
         return predicting.pairwise(self.matrix, rows, columns, Entries.probabilities)
 
     def predict_batches(

@@ -21,10 +21,24 @@ from qmc_dask.parallel.runners import Runner
 from qmc_dask.store import locations, outputs
 from qmc_dask.store.folders import FolderDraft, holds_results
 from qmc_dask.store.locations import Location
-from qmc_dask.store.suffixes import PARQUET, WORKBOOKS, format_suffix
+from qmc_dask.store.suffixes import PARQUET, SPSS, STATA, WORKBOOKS, format_suffix
 
 Deliver: TypeAlias = Callable[[dict[str, Any]], Any]  # What a task does with its batch.
-_NOT_WRITTEN = (*WORKBOOKS, ".json", ".jsonl", ".ndjson", ".npy", ".npz", ".mtx", ".zarr", ".feather", ".arrow", ".lz4")
+_NOT_WRITTEN = (
+    *WORKBOOKS,
+    *SPSS,
+    *STATA,
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".npy",
+    ".npz",
+    ".mtx",
+    ".zarr",
+    ".feather",
+    ".arrow",
+    ".lz4",
+)
 
 
 def as_it_is(batch: dict[str, Any]) -> dict[str, Any]:
@@ -55,10 +69,17 @@ def _is_folder(name: str, runner: Runner) -> bool:
 
 def write_batches(batches: Iterable[dict[str, Any]], path: Location | None) -> None:
     """Write columns of equal length, as Parquet or TSV if the path says so and otherwise as CSV."""
-    suffix = format_suffix(os.fspath(path or ""))
-    if suffix in _NOT_WRITTEN:
+    write_tables(map(_table, batches), path)
+
+
+def check_name(path: Location | None) -> None:
+    if (suffix := format_suffix(os.fspath(path or ""))) in _NOT_WRITTEN:
         raise InputError(f"Results are not written as {suffix}. Name a .csv, .tsv or .parquet file.")
-    tables = map(_table, batches)
+
+
+def write_tables(tables: Iterator[Any], path: Location | None) -> None:
+    check_name(path)
+    suffix = format_suffix(os.fspath(path or ""))
     with outputs.open_file(path) as stream:
         if suffix in PARQUET:
             _write_parquet(tables, stream, outputs.local_folder(path))
@@ -131,7 +152,8 @@ def _write_csv(tables: Iterator[Any], stream: Any, delimiter: str) -> None:
 def _as_csv(table: Any, delimiter: str) -> Any:
     import pyarrow.csv as arrow
 
-    columns = [guarded(column) if column.type == pa.string() else column for column in table.columns]
+    plain = (x.cast(x.type.value_type) if pa.types.is_dictionary(x.type) else x for x in table.columns)
+    columns = [guarded(column) if column.type in (pa.string(), pa.large_string()) else column for column in plain]
     sink = pa.BufferOutputStream()
     options = arrow.WriteOptions(include_header=False, delimiter=delimiter)
     arrow.write_csv(pa.table(columns, table.column_names), sink, options)

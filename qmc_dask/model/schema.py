@@ -14,6 +14,7 @@ from qmc_dask.store.groups import Draft, Stored
 from qmc_dask.store.locations import Location
 
 from .matrix import CompletedMatrix
+from .table import completed
 
 LARGE = 2**27  # Bytes of a side's means: about a million ids at rank 30.
 
@@ -46,7 +47,7 @@ def flatten(
 
 def restore(source: Source, meta: dict[str, Any]) -> tuple[CompletedMatrix, Description]:
     factors, levels = FACTORS.restore(source, "factors"), Levels.of(meta["levels"] or [])
-    matrix = CompletedMatrix.of(source.get("row_ids"), source.get("column_ids"), factors, levels)
+    matrix = completed(source.get("row_ids"), source.get("column_ids"), factors, levels)
     diagnostics = meta.get("diagnostics", {})
     return matrix, Description(meta["history"], meta["converged"], meta["stop_reason"], meta["settings"], diagnostics)
 

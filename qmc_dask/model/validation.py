@@ -13,6 +13,7 @@ from qmc_dask.data.chunks import Chunk, load_chunk
 from qmc_dask.data.index import Index
 from qmc_dask.data.labels import Labels
 from qmc_dask.data.levels import Levels
+from qmc_dask.data.margins import Margins
 from qmc_dask.data.observations import Observations
 from qmc_dask.factors import Factors, Side
 from qmc_dask.ingestion.formats import stores
@@ -22,6 +23,8 @@ from qmc_dask.kernels.vectors import Array
 from qmc_dask.parallel.blocks import Blocks, zipped
 from qmc_dask.parallel.lines import Indices
 from qmc_dask.parallel.records import join_rows, map_leaves
+from qmc_dask.parallel.runners import Runner
+from qmc_dask.solvers.preparation import Prepared
 from qmc_dask.solvers.problem import Pass, Problem
 
 from .matrix import Entries, as_observed, reading_with, warn_if_mostly_unknown
@@ -52,6 +55,18 @@ class Validation:
         is_crossed = held_out.labels.transposed != training.transposed
         self.chunks = [_Matched(x, long[x.first : x.first + x.height], short, is_crossed) for x in held_out.chunks]
 
+    @classmethod
+    def of(
+        cls, held_out: Observations, training: Labels, levels: Levels, prepared: Prepared, runner: Runner
+    ) -> "Validation":
+        """A table is judged by its facets, whose log-losses add up to those of its cells."""
+        if not (margins := prepared.recoding.margins):
+            return cls(held_out, training, levels)
+        places = _places(held_out.column_ids, training.column_ids)
+        makers = (partial(_as_facets, chunk, places, margins) for chunk in held_out.chunks)
+        labels = prepared.data.labels._replace(long_ids=held_out.row_ids)
+        return cls(held_out.derive(makers, runner, labels), prepared.data.labels, labels.levels)
+
     def __call__(self, problem: Problem, factors: Factors) -> dict[str, float]:
         """The errors of factors as a solver gives them."""
         blocks, exchange = problem.derived(self._read)
@@ -75,6 +90,11 @@ def _places(held_out: Array, training: Array) -> Array:
     return np.where(found < 0, len(training), found).astype(np.uint32)
 
 
+def _as_facets(chunk: Chunk, places: Array, margins: Margins) -> Block:
+    block = load_chunk(chunk)
+    return margins.applied_to(block._replace(columns=assembly.take(places, block.columns)))
+
+
 def _block(chunks: list[_Matched], start: int, stop: int, own_levels: Levels, levels: Levels) -> Block:
     """The held-out entries of these training rows."""
     pieces = []
@@ -83,7 +103,9 @@ def _block(chunks: list[_Matched], start: int, stop: int, own_levels: Levels, le
         long, short = np.repeat(long_places, block.counts), assembly.take(short_places, block.columns)
         rows, columns = (short, long) if is_crossed else (long, short)
         here = np.flatnonzero((rows >= start) & (rows < stop))
-        observed = as_observed(stores.values_of(block, own_levels, reading_with(levels)), levels)
+        observed = block.observed
+        if not np.array_equal(own_levels.values, levels.values):
+            observed = as_observed(stores.values_of(block, own_levels, reading_with(levels)), levels)
         pieces.append(map_leaves(itemgetter(here), (rows, columns, observed, block.given_weights)))
     none = np.empty(0, np.uint32)
     rows, columns, observed, weights = join_rows(pieces) if pieces else (none, none, np.empty(0), None)

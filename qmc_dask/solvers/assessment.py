@@ -16,6 +16,7 @@ from qmc_dask.kernels import links, products
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import Posterior
 from qmc_dask.kernels.vectors import Array
+from qmc_dask.likelihoods.base import Likelihood, Spread
 from qmc_dask.likelihoods.choice import family_of
 from qmc_dask.parallel.blocks import Blocks, zipped
 from qmc_dask.parallel.exchange import Exchange
@@ -32,11 +33,11 @@ LEAST_GAIN = 0.004  # Of the squared error. The estimates are not more exact tha
 
 
 class _Shared(NamedTuple):
+    likelihood: Likelihood
     link: Link
     most_leverage: float
     levels: Levels
-    mean: float
-    deviation: float
+    spread: Spread
 
 
 class _Sums(NamedTuple):
@@ -66,8 +67,8 @@ def against_biases(
         pulled = over.exchange.pull(problem.spread(problem.columns, magnitudes.short))
         sizes = sample.view(_sizes, problem.spread(problem.rows, magnitudes.long), pulled)
     row_biases, column_biases = fit_biases(problem, over)
-    most_leverage, tally = MOST_SAMPLED_LEVERAGE if moments else MOST_LEVERAGE, problem.data.tally
-    shared = _Shared(factors.link, most_leverage, problem.data.labels.levels, tally.mean, tally.deviation)
+    most_leverage, levels = MOST_SAMPLED_LEVERAGE if moments else MOST_LEVERAGE, problem.data.labels.levels
+    shared = _Shared(problem.likelihood, factors.link, most_leverage, levels, problem.spread_of_values)
     sums = sample.sum(_errors, scores, sizes, row_biases, over.exchange.pull(column_biases), shared)
     rival = 1 + int(sums.limited[1:].argmin())  # Gross outliers can make the biases worse than none.
     own, baseline = np.sqrt(sums.squares[[0, rival]] / sums.weight).tolist()
@@ -93,12 +94,14 @@ def _sizes(sample: Sample, rows: Array, columns: Array) -> Array:
 def _errors(
     sample: Sample, scores: Scores, sizes: Array | float, row_biases: Biases, column_biases: Biases, shared: _Shared
 ) -> _Sums:
-    link, most_leverage, levels, mean, deviation = shared
-    values, weights = levels.numbers_in(sample.block), sample.weights.astype(float)
+    likelihood, link, most_leverage, levels, spread = shared
+    mean, deviation = spread
+    values, weights = levels.numbers_in(likelihood.as_numbers(sample.block, spread)), sample.weights.astype(float)
     forecast = family_of(link, Recoding()).forecast(link, levels, *sample.left_out(link, scores, most_leverage))
     of_biases = left_out_errors(sample.block, values - mean, row_biases, column_biases)
     # Without its only entry an id is unknown, which no step from the fit can show. The biases' error has to do.
-    own = np.where(are_alone(sample.block, row_biases, column_biases), of_biases, values - forecast.mean())
+    expected = likelihood.expected_numbers(sample.block, forecast, spread)
+    own = np.where(are_alone(sample.block, row_biases, column_biases), of_biases, values - expected)
     squares = np.square([own, of_biases, values - mean])
     limited = np.minimum(squares, (FURTHEST * deviation) ** 2)
     gains = weights * (limited - limited[0])

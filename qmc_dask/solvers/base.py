@@ -48,6 +48,7 @@ class Solver:
     tol: ClassVar[float]
     diagnostic: ClassVar[str] = "loss"  # The figure in its history by which it is judged to have converged.
     is_bayesian: ClassVar[bool] = False
+    takes_intervals: ClassVar[bool] = True
     prefers_levels: ClassVar[bool] = True  # Whether a few distinct numbers are taken for ordered levels by default.
     patience: ClassVar[int] = 10  # Iterations without a better validation loss before stopping.
     copies: ClassVar[int] = 1  # Of the observations, when they stay in memory.
@@ -81,6 +82,10 @@ class Solver:
 
     def factors(self, problem: Problem, state: Any) -> Factors:
         """With its tall arrays in `Blocks`."""
+        raise NotImplementedError
+
+    def drawn_factors(self, problem: Problem, state: Any) -> Factors:
+        """The state's one draw from the posterior, for a solver that samples."""
         raise NotImplementedError
 
     def sample_moments(self, state: Any) -> tuple[Array, Array] | None:

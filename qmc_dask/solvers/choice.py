@@ -10,7 +10,7 @@ from qmc_dask.errors import InputError
 from . import SOLVERS
 from .base import Solver
 
-QUICK = 8e6  # The most work in a sweep at which "auto" still samples. A fit then takes about ten seconds.
+QUICK = 2e9  # The most work at which "auto" still samples. A fit then takes about ten seconds.
 
 
 def named(solver: Any, **options: Any) -> Solver | None:
@@ -37,4 +37,4 @@ def choose(solver: Any, data: Observations, rank: int | None) -> Solver:
 
     lanes = (rank or Gibbs().choose_rank(data)) + 2
     work = (data.n_observations + 10 * sum(data.shape)) * max(lanes, lanes**2 / 32)
-    return Gibbs() if work <= QUICK else Variational()
+    return Gibbs() if work * min(Gibbs().max_iter(data), 250) <= QUICK else Variational()

@@ -122,6 +122,24 @@ class Under(Field):
 
 
 @dataclass(frozen=True)
+class Converted(Field):
+    """An object that is stored as something else, such as JSON."""
+
+    inner: Field
+    to_stored: Callable[[Any], Any]
+    from_stored: Callable[[Any], Any]
+
+    def names(self, prefix: str) -> list[str]:
+        return self.inner.names(prefix)
+
+    def flatten(self, value: Any, prefix: str) -> Named:
+        return self.inner.flatten(self.to_stored(value), prefix)
+
+    def restore(self, source: Source, prefix: str) -> Any:
+        return self.from_stored(self.inner.restore(source, prefix))
+
+
+@dataclass(frozen=True)
 class Maybe(Field):
     """An array, or a record of arrays, that may be None. Its arrays are then stored empty, and the first one tells."""
 

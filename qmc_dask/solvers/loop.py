@@ -51,6 +51,7 @@ class Loop:
     assesses: bool = True  # Whether the result is compared with biases alone.
     checkpoint: Checkpoint | None = None
     callback: Callable[[dict[str, Any]], Any] | None = None
+    on_draw: Callable[[int, Callable[[], Factors]], None] | None = None  # With each iteration's number.
     show: bool | None = None
 
     progress: Progress = field(default=_NOT_BEGUN, init=False)
@@ -142,8 +143,13 @@ class Loop:
         self.setbacks.clear()
         self.bar.set_postfix({name: value for name, value in record.items() if name.endswith("loss")}, refresh=False)
         self.bar.update()
+        if self.on_draw:
+            self.on_draw(self.reported, self._drawn_factors)
         if self.callback and self.callback(dict(record)) is True:
             self.stop_at = self.reported
+
+    def _drawn_factors(self) -> Factors:
+        return self.prepared.restored(self.solver.drawn_factors(self.problem, self.progress.state))
 
     def _save_if_due(self) -> None:
         workers_changed = False

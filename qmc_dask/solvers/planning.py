@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from qmc_dask.data.observations import BLOCK_SIZE, Observations, even_cuts
 from qmc_dask.errors import FitError
 from qmc_dask.parallel.layouts import Bounds
@@ -69,7 +71,11 @@ class Planner:
     @property
     def _entry_bytes(self) -> int:
         """In a block: a column, a level or a value, and any weight."""
-        return 4 + (1 if self.data.labels.levels else 8) + (4 if self.data.tally.mean_weight else 0)
+        labels = self.data.labels
+        observed = (
+            np.min_scalar_type(len(labels.levels)).itemsize if labels.levels else 16 if labels.are_intervals else 8
+        )
+        return 4 + observed + (4 if self.data.tally.mean_weight else 0)
 
     def _column_bounds(self, slots: int, streamed: bool) -> Bounds | None:
         """A solver that reads the observations by column needs an even share of those in every slot."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from qmc_dask.data import magnitudes
 from qmc_dask.data.chunks import Chunk, load_chunk
+from qmc_dask.data.labels import Labels
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.magnitudes import Magnitudes
 from qmc_dask.data.observations import Observations
@@ -49,7 +50,7 @@ class Prepared:
         if treatment.keeps_to_ends:
             recoding = recoding._replace(lowest=survey().ends[0], highest=survey().ends[1])
         found = Magnitudes.of(data, recoding.origin, recoding.typical_size, runner) if recoding.typical_size else None
-        if found or recoding.bins or largest < math.inf:
+        if found or recoding.bins or recoding.margins or largest < math.inf:
             data = _recoded(data, recoding, found, runner)
             survey = cache(partial(Survey.of, data, runner))
         if largest < math.inf and likelihood.kind != GAUSSIAN:
@@ -80,8 +81,12 @@ def _recoded(data: Observations, recoding: Recoding, found: Magnitudes | None, r
         own = found and found._replace(long=found.long[chunk.first : chunk.first + chunk.height])
         return partial(_recoded_chunk, chunk, data.labels.levels, recoding, own)
 
-    levels = Levels(recoding.bins.means) if recoding.bins else Levels() if found else None
-    return data.derive(map(maker, data.chunks), runner, levels)
+    labels = data.labels
+    if margins := recoding.margins:
+        labels = Labels(labels.long_ids, np.arange(margins.facets.firsts[-1]), False, margins.levels, are_facets=True)
+    elif recoding.bins or found:
+        labels = labels._replace(levels=Levels(recoding.bins.means) if recoding.bins else Levels())
+    return data.derive(map(maker, data.chunks), runner, labels)
 
 
 def _recoded_chunk(chunk: Chunk, levels: Levels, recoding: Recoding, own: Magnitudes | None) -> Block:

@@ -71,5 +71,7 @@ class Sample(NamedTuple):
 def rates_for(data: Observations) -> Array:
     """The chance that an observation is taken, for each level or else for all."""
     counts = data.tally.level_counts if data.labels.levels else np.array([len(data)])
+    if data.labels.is_table:  # No thresholds are learned, so rare levels need no more than their share.
+        counts = np.full(len(counts), len(data) / len(counts))
     quota = max(LEAST_SIZE, SHARE * len(data)) / len(counts)
     return np.minimum(1, quota / np.maximum(counts, 1)).astype(np.float32)

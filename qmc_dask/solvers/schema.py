@@ -2,16 +2,18 @@
 
 import numpy as np
 
+from qmc_dask.data.margins import ColumnBins, Margins
 from qmc_dask.data.recoding import Bins, Recoding
+from qmc_dask.data.scales import Scales
 from qmc_dask.factors import Factors, MeanFormula, Side, SidePrior
 from qmc_dask.kernels import links
 from qmc_dask.kernels.links import Link
 
-from .fields import Added, Maybe, Record, Under, Value
+from .fields import Added, Converted, Maybe, Record, Under, Value
 
 LINK = Record(
     Link,
-    kind=Value("kind", codes={links.PROBIT: 0, links.LOGIT: 1, links.GAUSSIAN: 2}),
+    kind=Value("kind", codes={links.PROBIT: 0, links.LOGIT: 1, links.GAUSSIAN: 2, links.INTERVAL: 3}),
     lower="lower",
     upper="upper",
     centre="centre",
@@ -37,6 +39,12 @@ _SIDE = Record(
     counts="counts",
     prior=Record(SidePrior, precision="precision", scale_shape="shape", mean=Under("habit", _MEAN_FORMULA)),
 )
+_MARGINS = Record(
+    Margins,
+    starts="starts",
+    bins=Record(ColumnBins, tops="tops", values="values", means="means", counts="counts"),
+    scales=Converted(Value("scales"), Scales.to_json, Scales.from_json),
+)
 _RECODING = Record(
     Recoding,
     lowest=Added(Value("lowest"), -np.inf),
@@ -45,6 +53,7 @@ _RECODING = Record(
     typical_size=Added(Value("typical_size")),
     origin=Added(Value("origin"), 0.0),
     largest_weight=Added(Value("largest_weight"), np.inf),
+    margins=Added(Under("margins", _MARGINS)),
 )
 FACTORS = Record(
     Factors,

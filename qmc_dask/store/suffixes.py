@@ -7,6 +7,7 @@ from .credentials import without_query
 
 PARQUET = (".parquet", ".pq", ".parq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
+SPSS, STATA = (".sav", ".zsav"), (".dta",)
 _INNER_CODECS = re.compile(r"\.(snappy|lz4|brotli)$", re.IGNORECASE)  # Parquet's own, as in x.parquet.snappy.
 
 

@@ -4,33 +4,42 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from qmc_dask.ingestion.formats import frames
+from qmc_dask.ingestion.layout.table import Layout
 from qmc_dask.ingestion.options import folded, spelled
 
-from .filler import Filler
+from .filler import Filling, Fills
 
 _TRUTHS = {0: False, 1: True, "false": False, "true": True}
 
 
-def fill_frame(frame: Any, filler: Filler) -> Any:
-    indexed, layout = frames.recognise(frame, filler.reading)
+def is_frame(table: Any) -> bool:
+    return isinstance(table, pa.Table) or hasattr(table, "isetitem")
+
+
+def fill(table: Any, filling: Filling) -> Any:
+    return _fill_arrow(table, filling) if isinstance(table, pa.Table) else _fill_pandas(table, filling)
+
+
+def _fill_pandas(frame: Any, filling: Filling) -> Any:
+    indexed, layout = frames.recognise(frame, filling.filler.reading)
     filled, shift = frame.copy(), indexed.shape[1] - frame.shape[1]
-    for column, lines, values in filler.blanks(layout, np.arange(len(frame))):
-        filled.isetitem(
-            column - shift, _filled_series(filled.iloc[:, column - shift], lines, values, filler.levels.are_words)
-        )
+    for fills in filling.fills(layout, np.arange(len(frame))):
+        filled.isetitem(fills.column - shift, _filled_series(filled.iloc[:, fills.column - shift], fills))
     return filled
 
 
-def _filled_series(cells: Any, lines: np.ndarray, values: np.ndarray, are_words: bool) -> Any:
-    """A pandas column with values at these lines: in its own type if that holds them, and otherwise in floats."""
+def _filled_series(cells: Any, fills: Fills) -> Any:
+    """A pandas column with its blanks filled: in its own type if that holds them, and otherwise in floats."""
     import pandas as pd
 
+    lines, values, are_words = fills.entries, fills.values, fills.values.dtype == object
     if isinstance(cells.dtype, pd.CategoricalDtype):
-        return _as_categories(_filled_series(cells.astype(object), lines, values, are_words), cells.dtype)
+        return _as_categories(_filled_series(cells.astype(object), fills), cells.dtype)
     if isinstance(cells.dtype, pd.ArrowDtype):
-        own = _filled(pa.table({"cells": cells})["cells"].combine_chunks(), lines, pa.array(values))
+        own = _filled(pa.table({"cells": cells})["cells"].combine_chunks(), fills)
         return pd.Series(pd.arrays.ArrowExtensionArray(own), cells.index)
     if (fitting := _like(cells, values, are_words)) is not None:
         cells, values = cells.copy(), fitting
@@ -71,30 +80,51 @@ def _as_categories(cells: Any, kind: Any) -> Any:
     return cells.astype(pd.CategoricalDtype(sorted(old + new) if is_rising and old else old + new, kind.ordered))
 
 
-def fill_arrow(table: Any, filler: Filler) -> Any:
-    extended, layout = frames.recognise(table, filler.reading)
+def _fill_arrow(table: Any, filling: Filling) -> Any:
+    extended, layout = frames.recognise(table, filling.filler.reading)
+    return with_own_notes(fill_lines(extended, layout, np.arange(len(table)), filling), table.schema)
+
+
+def with_own_notes(filled: Any, original: Any) -> Any:
+    """If a type has changed, pandas' notes on the types are wrong and must go. Ids that were only there then stay."""
+    own = filled.select(range(len(original)))
+    return (
+        own.replace_schema_metadata(original.metadata) if own.schema == original else filled.replace_schema_metadata()
+    )
+
+
+def fill_lines(table: Any, layout: Layout, lines: np.ndarray, filling: Filling) -> Any:
+    """For an Arrow table of the lines with these numbers. Its types do not depend on which they are."""
     columns = table.columns
-    for column, lines, values in filler.blanks(layout, np.arange(len(table))):
-        columns[column] = _filled(columns[column].combine_chunks(), lines, pa.array(values))
-    schema = [field.with_type(column.type) for field, column in zip(table.schema, columns, strict=True)]
-    if schema == list(table.schema):  # Otherwise pandas' notes on the types would be wrong, and must go.
-        return pa.table(columns, schema=table.schema)
-    added = range(len(columns), extended.num_columns)  # Ids that were only in those notes.
-    return pa.table([*columns, *map(extended.column, added)], schema=pa.schema([*schema, *map(extended.field, added)]))
+    for fills in filling.fills(layout, lines):
+        columns[fills.column] = _filled(columns[fills.column].combine_chunks(), fills)
+    fields = [field.with_type(column.type) for field, column in zip(table.schema, columns, strict=True)]
+    return pa.table(columns, schema=pa.schema(fields, table.schema.metadata))
 
 
-def _filled(cells: Any, lines: np.ndarray, values: Any) -> Any:
-    """An Arrow column with values at these lines: in its own type if that holds them, and otherwise in theirs."""
+def _filled(cells: Any, fills: Fills) -> Any:
+    """An Arrow column with its blanks filled: in its own type if that holds all that is possible, or else in theirs."""
     cells = cells.cast(pa.string()) if pa.types.is_string_view(cells.type) else cells
-    kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
-    blank = np.zeros(len(cells), bool)
-    blank[lines] = True
+    is_coded, possible = pa.types.is_dictionary(cells.type), pa.array(fills.possible)
+    kind = cells.type.value_type if is_coded else cells.type
     try:
-        own = (values.cast(pa.float64()) if pa.types.is_decimal(kind) else values).cast(kind)
-        holds = pa.types.is_floating(kind) or own.cast(values.type).equals(values)
+        holds = pa.types.is_floating(kind) or _cast(possible, kind).cast(possible.type).equals(possible)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         holds = False
-    new = own if holds else values
-    return pa.concat_arrays([cells.filter(~blank).cast(new.type), new]).take(
-        np.argsort(np.argsort(blank, kind="stable"))
-    )
+    new = pa.array(fills.values, possible.type)
+    new = _cast(new, kind) if holds else new
+    places = np.arange(len(cells))
+    places[fills.entries] = len(cells) + np.arange(len(new))
+    is_kept = pa.array(places < len(cells))  # What stood for no answer may not be of the new type.
+    filled = pa.concat_arrays([pc.if_else(is_kept, cells, None).cast(new.type), new]).take(places)
+    if not (is_coded and holds and fills.possible.dtype == object):
+        return filled
+    words = pa.concat_arrays([cells.dictionary, _cast(possible, kind)]).unique()
+    codes = pc.index_in(filled, words).cast(cells.type.index_type)
+    return pa.DictionaryArray.from_arrays(codes, words, ordered=cells.type.ordered)
+
+
+def _cast(values: Any, kind: Any) -> Any:
+    if pa.types.is_decimal(kind):  # Arrow rounds a float to the type's digits, and takes integers only with room.
+        values = values.cast(pa.float64())
+    return values.cast(kind)

@@ -1,98 +1,108 @@
-"""Whether the columns of a wide table are items on one scale."""
+"""Whether a wide table's columns of numbers share one scale, and whether any has a code for no answer."""
 
+import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.data import ids
-from qmc_dask.data.triples import Triples
-from qmc_dask.errors import InputError
-from qmc_dask.ingestion.layout.names import ends_in_id
-from qmc_dask.ingestion.options import Options
+from qmc_dask.data.census import Census
+from qmc_dask.data.levels import MOST_LEVELS_BY_DEFAULT
+from qmc_dask.ingestion.options import Options, spelled
 
-from .strays import Histogram, check_strays
+from .strays import Histogram, Strays, check_strays
 
-SAMPLE = 10_000  # Entries that are kept with their columns, to see which values the usual columns hold.
-
-
-class Ranges(NamedTuple):
-    """The least and greatest value in each column of a wide table, how many values it has, and a sample of them."""
-
-    names: np.ndarray  # Sorted. Without a header, each is a position from 1.
-    low: np.ndarray
-    high: np.ndarray
-    counts: np.ndarray
-    sampled_names: np.ndarray
-    sampled_values: np.ndarray
-
-    @classmethod
-    def of(cls, triples: Triples) -> "Ranges":
-        values, names = triples.values.decoded(), ids.to_array(triples.columns.distinct)
-        names = (np.array(triples.fields)[names] + 1 if triples.fields else names).astype(str)
-        picks = np.linspace(0, triples.size, min(triples.size, SAMPLE), endpoint=False).astype(int)
-        sample = names[triples.columns.codes[picks]], values[picks]
-        return cls(*_by_name(names, triples.columns.codes, values, values, np.ones(len(values))), *sample)
-
-    @classmethod
-    def merge(cls, parts: Sequence["Ranges"]) -> "Ranges":
-        names, low, high, counts, *sample = (np.concatenate(field) for field in zip(*parts, strict=True))
-        return cls(*_by_name(names, np.arange(len(names)), low, high, counts), *(x[:SAMPLE] for x in sample))
-
-    def histogram_of(self, columns: np.ndarray) -> Histogram:
-        sampled = self.sampled_values[np.isin(self.sampled_names, self.names[columns])]
-        ends = np.setdiff1d([self.low[columns], self.high[columns]], sampled)
-        return Histogram.among(np.concatenate([sampled, ends]))
+SHORT_SCALE = 11  # Values, as from 0 to 10.
+TALL = 10  # Answers in the usual column, for each column. Past that, even slight differences of scale are plain.
+SURELY_SEEN = 15  # A level that a column should have had so often is not on its scale.
+_CODE = re.compile(r"-\d+|77+|88+|9+|9+[6-8]")
 
 
-def check_scales(ranges: Ranges, histogram: Histogram, has_header: bool, options: Options) -> None:
-    """A wide table's columns must share one scale. Codes for no answer come first, as they would hide its ends."""
-    telling = np.flatnonzero(ranges.counts >= np.clip(np.median(ranges.counts), 1, 20))
-    low, high = (np.quantile(ends[telling], 0.5, method="lower") for ends in (ranges.low, ranges.high))
-    distances = abs(ranges.low[telling] - low) + abs(ranges.high[telling] - high)
-    usual = telling[distances <= np.median(distances)]
-    check_strays(ranges.histogram_of(usual), options)
-
-    odd = np.flatnonzero(_on_another_scale(ranges, low, high, is_whole=not (histogram.values % 1).any()))
-    for column in odd[(ranges.low[odd] <= high) & (ranges.high[odd] >= low)][:10]:
-        check_strays(ranges.histogram_of(np.append(usual, column)), options)
-    named = [k for k, name in enumerate(ranges.names) if ends_in_id(name) and ranges.counts[k]]
-    if options.items is None and 2 * len(named) < len(ranges.names):
-        odd = np.union1d(odd, named).astype(int)
-    if len(odd):
-        shown = ranges.names.tolist() if has_header else [f"field {position}" for position in ranges.names]
-        listed = ", ".join(f"{shown[k]!r} ({ranges.low[k]:g} to {ranges.high[k]:g})" for k in odd[:10])
-        raise InputError(
-            f"Most columns run from {low:g} to {high:g}, but these are on another scale or are named as ids: {listed}. "
-            f"If they are not items, give {options.advise('drop', ranges.names[odd[:50]])}, or pick the items with "
-            "--items. Name a column of ids with --row. If all are items on one scale, give --as-is."
-        )
+def share_a_scale(census: Census, columns: np.ndarray) -> bool:
+    columns = columns[census.sizes[columns] > 0]
+    if len(columns) < 2:
+        return True
+    is_tall = np.median(census.sizes[columns]) >= TALL * len(columns)
+    return not (_lie_apart(census, columns).any() or (is_tall and _end_apart(census, columns)))
 
 
-def _on_another_scale(ranges: Ranges, low: float, high: float, is_whole: bool) -> np.ndarray:
-    span, spans = high - low, ranges.high - ranges.low
-    if is_whole and span <= 100:
-        least = 3 if np.median(ranges.counts) >= 20 else 10  # A few answers may not span the scale.
-        slack: float | np.ndarray = max(span, least)
+def check_codes(census: Census, columns: Sequence[int], headings: dict[str, str], options: Options) -> None:
+    """Refuse a value that stands apart from its column. One with few answers is judged beside the usual columns."""
+    filled = np.array([j for j in columns if census.sizes[j]], np.intp)
+    if not len(filled):
+        return
+    usual = _usual(census, filled)
+    pooled = _pooled(census, usual)
+    for j in filled:
+        own = _pooled(census, [j])
+        is_like_usual = census.sizes[j] < 50 and census.have_few_levels[usual].all()
+        is_like_usual &= 2 * own.counts[np.isin(own.values, pooled.values)].sum() > own.size
+        histogram = _pooled(census, np.union1d(usual, [j])) if is_like_usual else own
+        try:
+            check_strays(histogram, options, headings.get(census.names[j]))
+        except Strays as strays:
+            if np.isin(strays.values, own.values).any() and _are_suspect(strays.values, histogram):
+                raise
+
+
+def _are_suspect(strays: list[float], histogram: Histogram) -> bool:
+    """A column may have a heavy tail. So they must look like codes, or be a slip or two beside a scale of answers."""
+    scale = np.setdiff1d(histogram.values, strays)
+    is_of_answers = histogram.complete and len(scale) <= SHORT_SCALE and scale[0] <= 1 and (np.diff(scale) == 1).all()
+    return all(_CODE.fullmatch(spelled(value)) for value in strays) or (is_of_answers and len(strays) <= 2)
+
+
+def _pooled(census: Census, columns: Sequence[int] | np.ndarray) -> Histogram:
+    own = np.isin(census.columns, columns)
+    size, is_complete = int(census.sizes[columns].sum()), bool(census.are_complete[columns].all())
+    return Histogram.merge([Histogram(census.values[own], census.counts[own], size, is_complete)])
+
+
+def _ends(census: Census, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return census.values[census.starts[columns]], census.values[census.starts[columns + 1] - 1]
+
+
+def _usual_ends(census: Census, columns: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """The columns with enough answers to tell, and the medians of their ends."""
+    telling = columns[census.sizes[columns] >= np.clip(np.median(census.sizes[columns]), 1, 20)]
+    low, high = (float(np.quantile(ends, 0.5, method="lower")) for ends in _ends(census, telling))
+    return telling, low, high
+
+
+def _usual(census: Census, columns: np.ndarray) -> np.ndarray:
+    """The half whose ends lie nearest to those."""
+    telling, low, high = _usual_ends(census, columns)
+    lows, highs = _ends(census, telling)
+    distances = abs(lows - low) + abs(highs - high)
+    return telling[distances <= np.median(distances)]
+
+
+def _lie_apart(census: Census, columns: np.ndarray) -> np.ndarray:
+    """Whether each reaches far past the usual ends, or is far narrower."""
+    (_, low, high), (lows, highs) = _usual_ends(census, columns), _ends(census, columns)
+    span, spans, sizes, are_whole = high - low, highs - lows, census.sizes[columns], census.are_whole[columns]
+    if are_whole.all() and span <= 100:
+        slack: float | np.ndarray = max(span, 3 if np.median(sizes) >= 20 else 10)  # A few may not span the scale.
         # Groups such as the sexes are coded from 0 or 1. An item that all rate 4 or 5 is narrow too, but is an item.
-        is_narrow = (ranges.counts >= 50) & np.isin(ranges.low, (0, 1)) & (spans <= span / 4)
+        is_narrow = (sizes >= 50) & np.isin(lows, (0, 1)) & (spans <= span / 4)
     elif span > 0:
         # Readings vary widely from column to column, but whole numbers among them are counts or ages.
-        is_count = (
-            (ranges.counts > 0) & (np.nan_to_num([ranges.low, ranges.high]) % 1 == 0).all(axis=0) & (not is_whole)
-        )
-        slack = np.where(is_count, span, 10 * span)
-        is_narrow = (ranges.counts >= 200) & (spans <= span / 100)
+        slack = np.where(are_whole & ~are_whole.all(), span, 10 * span)
+        is_narrow = (sizes >= 200) & (spans <= span / 100)
     else:
-        return np.zeros(len(spans), bool)
-    return (ranges.low < low - slack) | (ranges.high > high + slack) | (is_narrow & (spans > 0))
+        return np.zeros(len(columns), bool)
+    return (lows < low - slack) | (highs > high + slack) | (is_narrow & (spans > 0))
 
 
-def _by_name(
-    names: np.ndarray, codes: np.ndarray, low: np.ndarray, high: np.ndarray, counts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    unique, merged = np.unique(names, return_inverse=True)
-    codes, least, greatest = merged[codes], np.full(len(unique), np.inf), np.full(len(unique), -np.inf)
-    np.minimum.at(least, codes, low)
-    np.maximum.at(greatest, codes, high)
-    return unique, least, greatest, np.bincount(codes, counts, len(unique))
+def _end_apart(census: Census, columns: np.ndarray) -> bool:
+    """Whether a column with few levels stops short of the next, as 1 to 5 does of 1 to 7, or is beside real values."""
+    few = [j for j in columns if census.have_few_levels[j] and census.sizes[j] >= 10 * len(census.numbers(j)[0])]
+    pooled = _pooled(census, columns)
+    if not pooled.complete or len(pooled.values) > MOST_LEVELS_BY_DEFAULT:
+        return bool(few)
+    having = np.bincount(pooled.values.searchsorted(census.values[np.isin(census.columns, columns)]))
+    each = np.pad(pooled.counts / having, 1)  # How often a column that has a level has it.
+    for values, counts in map(census.numbers, few):
+        ends = pooled.values.searchsorted(values[[0, -1]]) + 1
+        if (counts[[0, -1]] * each[ends + np.array([-1, 1])] / each[ends] >= SURELY_SEEN).any():
+            return True
+    return False

@@ -1,6 +1,7 @@
 """The distinct values of the data, and the one rule for a value that stands apart from their scale."""
 
 import math
+import shlex
 import warnings
 from collections.abc import Sequence
 from itertools import product
@@ -8,13 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qmc_dask.data import intervals
+from qmc_dask.data.census import ENDS
 from qmc_dask.data.levels import MOST_LEVELS_BY_DEFAULT
 from qmc_dask.data.triples import Triples
 from qmc_dask.errors import MAX_LEVELS, InputError
 from qmc_dask.ingestion.options import Options, spelled
 from qmc_dask.kernels import assembly
 
-ENDS = 4  # Of real values, so many are kept at each end. All but one of them could stand apart.
 MOST_STRAYS = 8  # At each end of a scale whose values are all known.
 SKIP = 1.9  # A gap of more than so many steps skips a value.
 EXPECTED = 5  # A gap that should hold so many observations is empty by chance less than once in a hundred.
@@ -32,6 +34,8 @@ class Histogram(NamedTuple):
     def of(cls, triples: Triples) -> "Histogram":
         values, counts = triples.values.distinct, assembly.count(triples.values.codes, len(triples.values.distinct))
         values, counts = values[counts > 0], counts[counts > 0]
+        if intervals.are_intervals(values):
+            return cls(np.zeros(1), np.zeros(1), triples.size, complete=False)
         if len(values) > 4096 and assembly.encode(values, MAX_LEVELS) is None:
             inner = values
             for _ in range(ENDS):
@@ -69,25 +73,30 @@ class Histogram(NamedTuple):
 class Strays(InputError):
     """Values that stand apart. `ingest` reads again to find the line on which the first of them stands."""
 
-    def __init__(self, values: list[float], reason: str) -> None:
-        super().__init__(values, reason)
-        self.values, self.reason = values, reason
+    def __init__(self, values: list[float], reason: str, column: str | None = None) -> None:
+        super().__init__(values, reason, column)
+        self.values, self.reason, self.column = values, reason, column
 
     def __str__(self) -> str:
         return self.reason.replace("{}", spelled(self.values[0]), 1)
 
 
-def check_strays(histogram: Histogram, options: Options) -> None:
-    """Refuse values beyond the ends of the scale, which are codes for no answer or slips of the hand."""
+def check_strays(histogram: Histogram, options: Options, column: str | None = None) -> None:
+    """Refuse values beyond the ends of the scale, which are codes for no answer or slips of the hand.
+
+    The histogram is of all the data, or of the `column` with this heading.
+    """
     if (span := _scale_within(histogram)) is None:
         return
     scale, strays = histogram.part(*span).values, np.delete(histogram.values, slice(*span)).tolist()
     others = f" (of {', '.join(map(spelled, strays))})" if len(strays) > 1 else ""
     advice = options.advise("missing", map(spelled, strays))
+    if_real = "--as-is" if column is None else f"--types {shlex.quote(f'{column}=continuous')}"
     raise Strays(
         strays,
         f"the value {{}}{others} stands apart from the scale of {spelled(scale[0])} to {spelled(scale[-1])}. "
-        f"If it is a slip, correct it; if it means no answer, give {advice}; and if it is real, give --as-is",
+        f"If it is a slip, correct it; if it means no answer, give {advice}; and if it is real, give {if_real}",
+        column,
     )
 
 

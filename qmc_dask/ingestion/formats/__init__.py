@@ -17,6 +17,7 @@ FILE_FORMATS = [
     ".parquet",
     ".numpy_files",
     ".workbooks",
+    ".surveys",
     ".matrix_market",
     ".netflix",
     ".jsonlines",

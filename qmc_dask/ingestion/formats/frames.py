@@ -19,13 +19,13 @@ Implied: TypeAlias = dict[str, str | range]  # Columns that a table does not spe
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
-def frame(table: Any, options: Options, tasks: int) -> Source:
+def frame(table: Any, options: Options, tasks: int, name: str = "The table") -> Source:
     """A pandas frame or an Arrow table."""
     table, layout = recognise(table, options)
     across = max(1, len(layout.items))
     step = max(1, piece_size(len(table) * across, tasks) // across)
     cut = table.slice if isinstance(table, pa.Table) else lambda start, n: table.iloc[start : start + n]
-    pieces = [Piece(parse, (cut(k, step), layout, options, "The table", k), PIECE) for k in range(0, len(table), step)]
+    pieces = [Piece(parse, (cut(k, step), layout, options, name, k), PIECE) for k in range(0, len(table), step)]
     return Source(f"table, {layout.describe()}", pieces, layout=layout, takes=TABLE)
 
 
@@ -47,13 +47,13 @@ def recognise(table: Any, options: Options) -> tuple[Any, Layout]:
 
 
 def ordered_levels(table: Any, options: Options) -> list[Any] | None:
-    """The categories of a pandas frame's values, if they are text and their type gives their order."""
-    if not any(getattr(kind, "ordered", False) for kind in table.dtypes):
+    """The categories of a long pandas frame's values, if they are text and their type gives their order."""
+    if options.has_intervals or not any(getattr(kind, "ordered", False) for kind in table.dtypes):
         return None
     table, layout = recognise(table, options)
-    kind, *others = set(table.dtypes.iloc[list(layout.items or (layout.value,))])
+    kind = table.dtypes.iloc[layout.value]
     worded = getattr(kind, "ordered", False) and kind.categories.inferred_type == "string"
-    return list(kind.categories) if worded and not others else None
+    return list(kind.categories) if worded else None
 
 
 def implied_columns(schema: Any, height: int, partition: tuple[tuple[str, str], ...] = ()) -> Implied:

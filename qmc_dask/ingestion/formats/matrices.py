@@ -1,6 +1,7 @@
 """Arrays: tuples of columns, and dense and sparse matrices. A matrix's ids are positions."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,12 @@ def _scipy_entries(matrix: Any) -> Any:
 
 
 def array(given: np.ndarray, options: Options, tasks: int) -> Source:
-    """A long table if its columns are named, and otherwise a matrix, unless it could be either."""
-    if given.dtype.names or (given.ndim == 2 and not options.wide and options.particular & {"row", "column", "value"}):
+    """A table if its columns are named or typed, and otherwise a matrix on one scale, unless it could be either."""
+    is_long = not options.wide and options.particular & {"row", "column", "value", "lower"}
+    if given.dtype.names or (given.ndim == 2 and (is_long or options.types is not None or options.scales)):
         import pandas as pd
 
+        options = options if is_long or given.dtype.names else replace(options, wide=True)
         return frames.frame(pd.DataFrame(given), options, tasks)
     if not options.wide and _could_be_long(given, options):
         named = "row=1, column=2" + ("" if options.pairs else ", value=3")

@@ -34,8 +34,8 @@ def recognises(candidate: Candidate) -> bool:
 
 def source(candidate: Candidate) -> Source:
     file, options = candidate.file, candidate.options
-    with _reader(file) as reader:
-        head, metadata = next(reader.iter_batches(100), None), reader.metadata
+    with reader(file) as opened:
+        head, metadata = next(opened.iter_batches(100), None), opened.metadata
     if head is None:
         return Source("empty", [], takes=TABLE)
     implied = frames.implied_columns(head.schema, metadata.num_rows, file.partition)
@@ -47,7 +47,7 @@ def source(candidate: Candidate) -> Source:
 
 
 @contextmanager
-def _reader(file: File) -> Iterator[Any]:
+def reader(file: File) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     with file.open() as stream:
@@ -69,14 +69,14 @@ def _pieces(reading: Reading, sizes: list[int]) -> Iterator[Piece]:
 
 
 def _batches(reading: Reading, groups: list[int], height: int) -> Iterator[Any]:
-    with _reader(reading.file) as reader:
-        yield from reader.iter_batches(max(1, height), groups, list(reading.used.values()), use_threads=False)
+    with reader(reading.file) as opened:
+        yield from opened.iter_batches(max(1, height), groups, list(reading.used.values()), use_threads=False)
 
 
 def _parse(reading: Reading, part: Any, start: int) -> Triples:
     if isinstance(part, list):
-        with _reader(reading.file) as reader:
-            part = reader.read_row_groups(part, list(reading.used.values()), use_threads=False)
+        with reader(reading.file) as opened:
+            part = opened.read_row_groups(part, list(reading.used.values()), use_threads=False)
     table = frames.extended(part, reading.implied, start)
     fields = {k: table[name] for k, name in reading.used.items()}
     return frames.parse(fields, reading.layout, reading.options, reading.file.name, start)

@@ -1,5 +1,6 @@
 """Observations and stores, as the source of another ingest or of an evaluation."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,12 @@ from qmc_dask.data.cells import BadCell, Coded
 from qmc_dask.data.labels import Labels
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.observations import Observations
-from qmc_dask.data.schema import read_levels
 from qmc_dask.data.triples import Triples
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion.options import Options, folded
 from qmc_dask.ingestion.pieces import PIECE, Piece, Source
-from qmc_dask.ingestion.values import code_values, no_values
+from qmc_dask.ingestion.values import code_by_column, code_values, no_values
 from qmc_dask.kernels.block import Block
-from qmc_dask.store.groups import Stored
 
 
 def source(given: Any, options: Options) -> Source:
@@ -29,12 +28,20 @@ def source(given: Any, options: Options) -> Source:
     pieces = (piece(chunk.first, chunk.height) for chunk in data.chunks)
     levels = data.labels.levels
     numbers = [] if levels.are_words else levels.tolist()
-    return Source("observations", pieces, levels=_not_missing(numbers, options))
+    kept = _not_missing(numbers, options)
+    return Source("observations", pieces, levels=kept, has_intervals=data.labels.are_intervals)
 
 
-def declared_levels(stores: list[Any], options: Options) -> list[Any] | None:
+def with_what_they_declare(stores: list[Any], options: Options) -> Options:
+    """With the levels or the scales of these stores, for reading them into one."""
+    labels = [(x if isinstance(x, Observations) else Observations.open(x)).labels for x in stores]
+    scales = next((x.scales for x in labels if x.scales), options.scales)
+    return replace(options, levels=_declared_levels([x.levels for x in labels], options), scales=scales)
+
+
+def _declared_levels(of_stores: list[Levels], options: Options) -> list[Any] | None:
     """The levels that were declared for these stores, less any that now mean no answer."""
-    declared = [levels for levels in map(_levels_of, stores) if levels.declared]
+    declared = [levels for levels in of_stores if levels.declared]
     if not declared:
         return None
     first, *others = (levels.tolist() for levels in declared)
@@ -45,12 +52,6 @@ def declared_levels(stores: list[Any], options: Options) -> list[Any] | None:
     return _not_missing(sorted(set(first).union(*others)), options)
 
 
-def _levels_of(given: Any) -> Levels:
-    if isinstance(given, Observations):
-        return given.labels.levels
-    return read_levels(Stored.open(given, "store"))
-
-
 def _not_missing(levels: list[Any], options: Options) -> list[Any]:
     words = set(map(folded, options.selection("missing")))
     return [x for x in levels if (folded(x) not in words if isinstance(x, str) else x not in options.missing_numbers)]
@@ -59,17 +60,34 @@ def _not_missing(levels: list[Any], options: Options) -> list[Any]:
 def _parse_block(read: Any, labels: Labels, options: Options) -> Triples:
     block = read()
     long, short = Coded(block.rows, _canonical(labels.long_ids)), Coded(block.columns, _canonical(labels.short_ids))
-    values = no_values(block.size) if options.pairs else values_of(block, labels.levels, options)
+    if options.pairs:
+        values = no_values(block.size)
+    elif labels.scales or options.scales:
+        values = _on_scales(block, labels, labels.orient(long, short)[1], options)
+    else:
+        values = values_of(block, labels.levels, options)
     return Triples(*labels.orient(long, short), values, block.given_weights).without_missing()
 
 
 def values_of(block: Block, levels: Levels, options: Options) -> Coded:
     """The block's values as the options read them. Each level that occurs is read once."""
+    if len(block.intervals):
+        return Coded(np.arange(block.size, dtype=np.uint32), block.intervals)
     try:
         if not levels:
             return code_values(block.values, options)
         occurring = Coded(block.levels, levels.values).trimmed()
         return Coded(occurring.codes, code_values(occurring.distinct, options).decoded())
+    except BadCell as fault:
+        raise InputError(f"In the observations, {fault.reason}.") from None
+
+
+def _on_scales(block: Block, labels: Labels, columns: Coded, options: Options) -> Coded:
+    if not options.scales:
+        raise InputError("These observations have a scale for each column, but are read as being on one.")
+    cells = labels.scales.values_of(labels.column_ids, columns.codes, labels.levels.decode(block.observed))
+    try:
+        return code_by_column(columns, cells, options)
     except BadCell as fault:
         raise InputError(f"In the observations, {fault.reason}.") from None
 

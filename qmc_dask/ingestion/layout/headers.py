@@ -20,11 +20,34 @@ def find_header(grid: Grid, width: int, options: Options) -> tuple[int, list[str
     if kind == "field numbers":
         return line + 1, None
     if kind == "header":
-        return line + 1, _widened(head.grid[line], head.grid[line + 1 :], width, options)
+        start = line + 1 + (_further_lines(head.grid[line + 1 :], options) if options.wide else 0)
+        return start, _widened(head.grid[line], head.grid[start:], width, options)
     if options.wide:
         line = _first_row(head.grid, line, width, options)
     # With no header to mark the start, a damaged entry must not pass for a title.
     return next((k for k in range(line) if _holds_entry(head.grid[k], options)), line), None
+
+
+def _further_lines(below: Grid, options: Options) -> int:
+    """Under the names, an export from Qualtrics has a line of the questions' wording, and may have one of ids."""
+    for k, cells in enumerate(below[:2]):
+        if any(cell.startswith('{"ImportId"') for cell in cells):
+            return k + 1
+    return int(len(below) > 1 and _is_wording(below[0], below[1:], options))
+
+
+def _is_wording(cells: list[str], body: Grid, options: Options) -> bool:
+    """Whether it has no number, and a phrase of its own above every column of numbers or of repeated answers."""
+    if any(map(options.is_value, cells)):
+        return False
+    phrases = []
+    for k, cell in enumerate(cells):
+        answers = [line[k] for line in body if len(line) > k and line[k]]
+        if answers and (all(not is_name(x, options) for x in answers) or 4 * len(set(answers)) <= len(answers)):
+            if not is_name(cell, options) or cell in answers:
+                return False
+            phrases.append(cell)
+    return len(set(phrases)) > max(2, len(phrases) / 2)
 
 
 def _widened(header: list[str], body: Grid, width: int, options: Options) -> list[str]:

@@ -11,6 +11,12 @@ _NAMES = {
     "value": "value rating score stars star answer response resp vote grade level label rate val overall bookrating",
     "time": "timestamp time date datetime ts ratingdate created createdat",
 }
+# What Qualtrics records of each response, beside the answers.
+_METADATA = re.compile(
+    r"(start|end|recorded)date|status|ipaddress|progress|duration.*|finished|recipient.+|externalreference"
+    r"|location(latitude|longitude|accuracy)|distributionchannel|userlanguage",
+    re.IGNORECASE,
+)
 _ROLES = {word: role for role, words in _NAMES.items() for word in words.split()}
 
 
@@ -30,6 +36,14 @@ def names_ids(name: str) -> bool:
     """Whether a wide table's column of this name holds its rows' ids."""
     usual = re.fullmatch(r"name|index|unnamed: 0|#|no\.?|nr\.?", name, re.IGNORECASE)
     return bool(not name or plain_role(name) == "row" or usual or ends_in_id(name))
+
+
+def export_columns(names: list[str]) -> tuple[int | None, set[int]]:
+    """If these head an export from Qualtrics: its column of ids, and those that hold no answers."""
+    keys = list(map(folded, names))
+    if not {"responseid", "startdate"} <= set(keys):
+        return None, set()
+    return keys.index("responseid"), {k for k, name in enumerate(names) if _METADATA.fullmatch(name)}
 
 
 def ends_in_id(name: str) -> bool:

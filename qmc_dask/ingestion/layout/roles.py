@@ -11,7 +11,7 @@ from qmc_dask.errors import InputError
 from qmc_dask.ingestion.options import Options, folded, number
 
 from .heads import Grid
-from .names import ends_in_id, is_name, names_ids, plain_role, role_of
+from .names import ends_in_id, export_columns, is_name, names_ids, plain_role, role_of
 from .table import Layout
 
 # A Unix time, or a date such as 20240131.
@@ -33,11 +33,12 @@ def choose(header: list[str] | None, sample: Grid, width: int, options: Options,
 
 def _long(layout: Layout, sample: Grid, filled: list[int], options: Options) -> Layout:
     """Each role goes to the column that the options name, else that its name suggests, else that is next."""
-    names, roles = layout.names, ["row", "column"] if options.pairs else ["row", "column", "value"]
+    observed = [] if options.pairs else ["lower", "upper"] if options.has_intervals else ["value"]
+    names, roles = layout.names, ["row", "column", *observed]
     found = _by_name(names, sample, filled, roles, options)
     open_roles = [role for role in roles if role not in found]
     unnamed_count = len(filled) == len(roles)  # Otherwise a column without a name only numbers the lines.
-    unwanted = ("time", "value") if options.pairs else ("time",)
+    unwanted = ("time",) if "value" in roles else ("time", "value")
     spare = [k for k in filled if k not in found.values() and role_of(names[k]) not in unwanted]
     spare = [k for k in spare if names[k] or unnamed_count]
     extra = 0 if layout.has_header else 1  # Without a header, one more column is the usual timestamp.
@@ -78,9 +79,9 @@ def _cells(sample: Grid, column: int) -> list[str]:
 
 def _by_name(names: list[str], sample: Grid, filled: list[int], roles: list[str], options: Options) -> dict[str, int]:
     given = {role: getattr(options, role) for role in (roles if options.pairs else [*roles, "weight"])}
-    found = {role: _find(wanted, names) for role, wanted in given.items() if wanted is not None}
+    found = {role: find_column(wanted, names) for role, wanted in given.items() if wanted is not None}
     if len(set(found.values())) < len(found):
-        raise InputError("--row, --column, --value and --weight must name different columns.")
+        raise InputError(f"--{', --'.join(found)} must name different columns.")
     for role in [role for role in roles if role not in found]:
         candidates = [k for k in filled if role_of(names[k]) == role and k not in found.values()]
         # Beside `user_name`, `user_id` is the row; but beside `rating`, `rating_id` is not the value.
@@ -119,9 +120,11 @@ def _wide(layout: Layout, sample: Grid, filled: list[int], index: int | None, op
     dropped = _select(options.selection("drop"), names)
     index = filled[0] if index is None and not names[filled[0]] else index
     row = next((k for k in _id_columns(layout, sample, filled, index, options) if k not in picked + dropped), None)
-    row = row if options.row is None else _find(options.row, names)
+    response_ids, metadata = export_columns(names)
+    row = row if response_ids is None or response_ids in dropped else response_ids
+    row = row if options.row is None else find_column(options.row, names)
     is_guess = row is not None and options.row is None and not names[row]
-    items = picked or sorted(({k for k, name in enumerate(names) if name} | set(filled)) - {index})
+    items = picked or sorted(({k for k, name in enumerate(names) if name} | set(filled)) - {index, *metadata})
     left_out = {row, *dropped}
     items = [k for k in items if k not in left_out]
     if unnamed := [k + 1 for k in items if not names[k] and not picked]:
@@ -155,7 +158,7 @@ def _id_columns(layout: Layout, sample: Grid, filled: list[int], index: int | No
     return [k for k in named if distinct(k)]
 
 
-def _find(wanted: str | int, names: list[str]) -> int:
+def find_column(wanted: str | int, names: list[str]) -> int:
     text = str(wanted).strip()
     for key, spellings in ((text, names), (folded(text), [folded(name) for name in names])):
         if key in spellings and isinstance(wanted, str):
@@ -169,7 +172,7 @@ def _find(wanted: str | int, names: list[str]) -> int:
 
 def _select(wanted: list[str], names: list[str]) -> list[int]:
     ranges = [(item, item) if item in names or ":" not in item else item.split(":", 1) for item in wanted]
-    ends = [sorted(_find(end, names) for end in both) for both in ranges]
+    ends = [sorted(find_column(end, names) for end in both) for both in ranges]
     return list(dict.fromkeys(k for first, last in ends for k in range(first, last + 1)))
 
 

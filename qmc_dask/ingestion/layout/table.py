@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +10,11 @@ import pyarrow as pa
 
 from qmc_dask.data import ids
 from qmc_dask.data.cells import BadCell, Coded, as_column, matches
-from qmc_dask.data.triples import Triples, concatenate
+from qmc_dask.data.triples import Triples
 from qmc_dask.errors import InputError
+from qmc_dask.ingestion.items import Item, read_items
 from qmc_dask.ingestion.options import Options
-from qmc_dask.ingestion.values import code_values, long_triples
+from qmc_dask.ingestion.values import long_triples
 from qmc_dask.kernels import assembly
 
 _SUMMARY = "(?i)^((grand )?totals?|sum|mean|average|all):?$"
@@ -29,19 +29,31 @@ class Layout(NamedTuple):
     row: int | None
     column: int | None = None
     value: int | None = None
+    lower: int | None = None
+    upper: int | None = None
     weight: int | None = None
     items: tuple[int, ...] = ()
     guessed: tuple[str, ...] = ()  # The roles that went to a column for its position alone.
 
     @property
+    def roles(self) -> dict[str, int]:
+        names = "row", "column", "value", "lower", "upper", "weight"
+        return {role: k for role in names if (k := getattr(self, role)) is not None}
+
+    @property
     def used(self) -> list[int]:
-        return sorted({k for k in (self.row, self.column, self.value, self.weight, *self.items) if k is not None})
+        return sorted({*self.roles.values(), *self.items})
 
     @property
     def item_ids(self) -> ids.Ids:
         if not self.has_header:
             return np.arange(len(self.items))
         return ids.canonical(pa.array([self.names[k] for k in self.items], pa.string()))
+
+    @property
+    def item_names(self) -> list[str]:
+        """Their ids as text, by which their scales are known."""
+        return list(map(str, ids.to_array(self.item_ids)))
 
     def describe(self) -> str:
         def show(k: int) -> str:
@@ -51,8 +63,7 @@ class Layout(NamedTuple):
         if self.items:
             row = "rows numbered from 0" if self.row is None else f"row = {show(self.row)}"
             return f"wide, {header}{row}, {len(self.items)} items from {show(self.items[0])} to {show(self.items[-1])}"
-        roles = [(role, getattr(self, role)) for role in ("row", "column", "value", "weight")]
-        return header + ", ".join(f"{role} = {show(k)}" for role, k in roles if k is not None)
+        return header + ", ".join(f"{role} = {show(k)}" for role, k in self.roles.items())
 
     def as_flags(self) -> str:
         """The options that name a long table's columns just as they were taken."""
@@ -76,11 +87,16 @@ class Layout(NamedTuple):
             before, last = (str(cell).strip() for cell in rows[-2:].to_pylist())
             if before != last and re.match(_SUMMARY, last):
                 raise BadCell(len(rows) - 1, _SUMMARY_FAULT.format(repr(last)))
-        return long_triples(rows, cells(self.column), cells(self.value), cells(self.weight), options)
+        values = cells(self.value) if self.lower is None else (cells(self.lower), cells(self.upper))
+        return long_triples(rows, cells(self.column), values, cells(self.weight), options)
 
     def _wide_triples(self, field: Callable[[int], Any], options: Options) -> Triples:
-        values = self._values([as_column(field(k)) for k in self.items], options)
-        height = len(values.codes) // len(self.items)
+        names = self.item_names
+        fitted = [j for j, name in enumerate(names) if name not in options.scales.left_alone]
+        items = [Item(names[j], self.names[self.items[j]], as_column(field(self.items[j]))) for j in fitted]
+        if not items:
+            raise BadCell(0, "none of its columns was fitted")
+        (values, census), height = read_items(items, options), len(items[0].cells)
         rows = Coded(np.arange(height, dtype=np.uint32), np.arange(height))
         if self.row is not None:
             row_ids = ids.code_ids(field(self.row))
@@ -91,14 +107,14 @@ class Layout(NamedTuple):
             elif "row" in self.guessed and len(ids.union([row_ids.distinct])) < height:
                 raise self.repeated_ids(self.describe())
         present = np.flatnonzero(assembly.take(~np.isnan(values.distinct), values.codes)).astype(np.uint32)
-        items, lines = np.divmod(present, np.uint32(height))
+        columns, lines = np.divmod(present, np.uint32(height))
         return Triples(
             rows=Coded(assembly.take(rows.codes, lines), rows.distinct),
-            columns=Coded(items, self.item_ids),
+            columns=Coded(columns, self.item_ids.take(fitted)),
             values=Coded(assembly.take(values.codes, present), values.distinct).trimmed(),
             missing=len(values.codes) - len(present),
             numbered=height if self.numbers_lines(options) else 0,
-            fields=() if self.has_header else self.items,
+            census=census,
         )
 
     def repeated_ids(self, description: str) -> InputError:
@@ -109,18 +125,3 @@ class Layout(NamedTuple):
             f"lines, give --drop {self.row + 1}; if it does hold ids, --row {self.row + 1}; and if the first line is "
             "data, --no-header."
         )
-
-    def _values(self, columns: list[Any], options: Options) -> Coded:
-        """The items' columns, end to end. Neighbours of one type are read together, as there may be thousands."""
-        parts, done, height = [], 0, len(columns[0])
-        for kind, group in groupby(columns, lambda x: x.type if isinstance(x, pa.Array) else x.dtype.str):
-            run = list(group)
-            try:
-                parts.append(code_values((np.concatenate if isinstance(kind, str) else pa.chunked_array)(run), options))
-            except BadCell as fault:
-                name = self.names[self.items[done + fault.position // height]]
-                advice = f"If that column is not an item, give {options.advise('drop', [name])}"
-                reason = f"in column {name!r}, {fault.reason}" + ("" if options.refused else f". {advice}")
-                raise BadCell(fault.position % height, reason) from None
-            done += len(run)
-        return concatenate(parts)

@@ -17,7 +17,7 @@ from qmc_dask.factors import Factors
 from qmc_dask.kernels.gibbs import Draw
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import Posterior
-from qmc_dask.kernels.vectors import Array
+from qmc_dask.kernels.vectors import Array, blank
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers.base import Footprint, Report, Solver
 from qmc_dask.solvers.fields import Added, InBlocks, Record, Under
@@ -39,6 +39,7 @@ WARM_UP = 14  # Variational iterations, by which every part of the model has com
 # Each factor is drawn this far past its conditional mean, as in Adler's over-relaxation, so the chain travels further.
 OVERSHOOT = 0.5
 SPREADING = 10  # Sweeps without that, in which the factors spread out from their variational means.
+TABLE_DRAWS = 60  # Every column of a table has many entries, so its chain forgets quickly.
 BURN_IN_SHARE = 0.2  # Of a draw in the short running average that, during the burn-in, only fixes the basis.
 
 
@@ -81,7 +82,8 @@ class Gibbs(Solver):
     Parameters
     ----------
     draws
-        Sweeps that are averaged: by default 200, or 400 on small data. A quarter as many come first and are discarded.
+        Sweeps that are averaged: by default 200, or 400 on small data, or 60 on a table with a scale for each column.
+        A quarter as many come first and are discarded.
     scales, implicit
         As for `Variational`.
     """
@@ -105,7 +107,7 @@ class Gibbs(Solver):
 
     def sweeps(self, data: Observations) -> tuple[int, int]:
         """Those that are discarded, and those that are averaged."""
-        draws = self.draws or (400 if data.n_observations < 50_000 else 200)
+        draws = self.draws or (TABLE_DRAWS if data.labels.is_table else 400 if data.n_observations < 50_000 else 200)
         return draws // 4, draws
 
     def max_iter(self, data: Observations) -> int:
@@ -185,6 +187,11 @@ class Gibbs(Solver):
         priors = state.rows.average_prior, state.columns.average_prior
         return Factors(*sides.as_sides(problem, posteriors, priors, state.features), state.average_link)
 
+    def drawn_factors(self, problem: Problem, state: State) -> Factors:
+        posteriors = state.rows.draw.view(_without_variances), state.columns.draw.view(_without_variances)
+        priors = state.rows.prior, state.columns.prior
+        return Factors(*sides.as_sides(problem, posteriors, priors, state.features), state.link)
+
     @property
     def _variational(self) -> Variational:
         return Variational(self.scales, self.implicit)
@@ -201,6 +208,10 @@ def _first_variance(problem: Problem, link: Link) -> float:
     if problem.likelihood.fixes_noise:  # All in the slab.
         return min(variance, math.sqrt(USUAL_SIGNAL / problem.rank)) * link.noise_deviation
     return variance
+
+
+def _without_variances(draw: Draw) -> Posterior:
+    return Posterior(draw.factors, blank(draw.factors), draw.scales)
 
 
 def _at_the_mean(posterior: Posterior) -> Draw:

@@ -120,7 +120,7 @@ class Variational(Solver):
             per_row=4 * vector,
             per_column=8 * vector + (2 * FEATURE_BYTES if self.implicit else 0),
             per_touched_column=4 * vector,
-            per_resident_row=FEATURE_BYTES if self.implicit else 0,
+            per_resident_row=FEATURE_BYTES if self.implicit and not data.labels.is_table else 0,
             per_observation=SAMPLE_BYTES,
         )
 
@@ -300,7 +300,9 @@ def _phase(solver: Variational, problem: Problem, state: State) -> Phase:
     # On large sets of levels, lanes that are held open would spoil the scales, which are worth more there.
     holds_lanes = problem.init is None and (state.link.kind == GAUSSIAN or problem.size < FEW_LEVELS)
     wants_scales = solver.scales and not problem.likelihood.fixes_noise
-    return schedule.phase_at(state.age + 1, wants_scales, solver.implicit, holds_lanes)
+    # Which facets a row has follows from its answers, so the pattern would give them away.
+    wants_features = solver.implicit and not problem.data.labels.is_table
+    return schedule.phase_at(state.age + 1, wants_scales, wants_features, holds_lanes)
 
 
 def _next_prior(problem: Problem, link: Link, phase: Phase, prior: Prior, moments: Moments) -> Prior:

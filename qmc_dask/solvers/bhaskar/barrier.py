@@ -69,6 +69,7 @@ class LogBarrier(Solver):
 
     name = "log-barrier"
     schema = SCHEMA
+    takes_intervals = False
     tol = 1e-6
     diagnostic = "objective_change"
     patience = 50

@@ -93,6 +93,7 @@ class ProjectedGradient(Solver):
 
     name = "projected-gradient"
     schema = SCHEMA
+    takes_intervals = False
     tol = 1e-5
     diagnostic = "loss_change"
     patience = 30

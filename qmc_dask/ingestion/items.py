@@ -1,0 +1,84 @@
+"""The cells of a wide table's items as numbers: on one scale, on each one's own, or while those are unknown."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from qmc_dask.data.cells import BadCell, Coded, as_column
+from qmc_dask.data.census import Census
+from qmc_dask.data.triples import concatenate
+from qmc_dask.errors import MAX_LEVELS
+
+from .options import Options
+from .values import code_on_scale, code_values, numbers_and_text
+
+
+class Item(NamedTuple):
+    name: str  # Its id as text.
+    heading: str  # By which the options know it.
+    cells: Any
+
+
+def read_items(items: list[Item], options: Options) -> tuple[Coded, Census | None]:
+    """Their columns end to end, with a census if the options ask for one."""
+    parts, words = [], dict[str, Counter[str]]()
+    for run in ([item] for item in items) if options.scales else _runs(items):
+        with _naming_the_column(run, options):
+            if options.scales:
+                parts.append(code_on_scale(run[0].cells, run[0].name, options))
+            elif options.takes_census:
+                numbers, text = numbers_and_text(_joined(run), options)
+                parts.append(numbers)
+                words |= _words_of(run, text) if text else {}
+            else:
+                parts.append(code_values(_joined(run), options))
+    values = concatenate(parts)
+    if not options.takes_census:
+        return values, None
+    names = np.array([item.name for item in items], object)
+    orders = {item.name: order for item in items if (order := _order_of(item.cells))}
+    return values, Census.of(names, values.decoded().reshape(len(items), -1), words, orders)
+
+
+def _runs(items: list[Item]) -> Iterator[list[Item]]:
+    """Neighbours of one type are read together, as there may be thousands."""
+    runs = groupby(items, lambda x: x.cells.type if isinstance(x.cells, pa.Array) else x.cells.dtype.str)
+    return (list(run) for _, run in runs)
+
+
+def _joined(run: list[Item]) -> Any:
+    columns = [item.cells for item in run]
+    return as_column(pa.chunked_array(columns)) if isinstance(columns[0], pa.Array) else np.concatenate(columns)
+
+
+def _words_of(run: list[Item], text: Coded) -> dict[str, Counter[str]]:
+    found, is_word = {}, np.not_equal(text.distinct.to_numpy(zero_copy_only=False), "")
+    for item, codes in zip(run, text.codes.reshape(len(run), -1), strict=True):
+        distinct, counts = np.unique(codes[is_word[codes]], return_counts=True)
+        words = Counter[str]()
+        for word, count in zip(text.distinct.take(distinct[: MAX_LEVELS + 1]).to_pylist(), counts, strict=False):
+            words[word] += int(count)
+        if words:
+            found[item.name] = words
+    return found
+
+
+def _order_of(cells: Any) -> list[str]:
+    is_ordered = isinstance(cells, pa.DictionaryArray) and cells.type.ordered
+    return [word.strip() for word in cells.dictionary.to_pylist() if isinstance(word, str)] if is_ordered else []
+
+
+@contextmanager
+def _naming_the_column(run: list[Item], options: Options) -> Iterator[None]:
+    try:
+        yield
+    except BadCell as fault:
+        column, line = divmod(fault.position, max(len(run[0].cells), 1))
+        heading = run[column].heading
+        advice = f". If that column is not an item, give {options.advise('drop', [heading])}"
+        raise BadCell(line, f"in column {heading!r}, {fault.reason}" + ("" if options.refused else advice)) from None

@@ -1,0 +1,160 @@
+"""The scale of each column of a wide table, from its census; or else the one scale that they share."""
+
+import re
+import shlex
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from qmc_dask.data.census import Census
+from qmc_dask.data.levels import Levels
+from qmc_dask.data.scales import Scale, Scales
+from qmc_dask.errors import MAX_LEVELS, InputError
+
+from .checks.ranges import check_codes, share_a_scale
+from .layout.names import ends_in_id, names_ids
+from .layout.roles import find_column
+from .layout.table import Layout
+from .options import Options, folded, spelled
+from .orders import known_order
+
+MOST_CATEGORIES = 64  # Unless `types` says that they are categories. Each takes a score of its own.
+LEAST_FOR_IDS = 50  # Numbers. Fewer may run on without a gap by chance.
+_TIME = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}\b|\d\d?:\d\d")
+
+
+def recognised(census: Census, layout: Layout, options: Options) -> Options:
+    """The options by which the table is to be read. They are those given if it is all numbers on one scale."""
+    headings = dict(zip(layout.item_names, (layout.names[k] for k in layout.items), strict=True))
+    given, found = _given(layout, options), dict[str, Scale | str]()
+    words = {name: merged for name, seen in census.words.items() if (merged := _merged(seen, census, name))}
+    may_be_ids = options.items is None and 2 * sum(map(ends_in_id, census.names)) < len(census.names)
+    for j, name in enumerate(census.names):
+        if name in given:
+            found[name] = _as_given(census, j, words.get(name), given[name])
+        elif may_be_ids and _holds_ids(census, j) and not options.as_is:
+            found[name] = "ids"
+        elif name in words:
+            found[name] = _of_words(census, j, words[name])
+    left_alone = {name: held for name, held in found.items() if isinstance(held, str)}
+    fitted = np.flatnonzero([name not in left_alone for name in census.names])
+    if not len(fitted):
+        raise InputError(f"No column holds answers: {', '.join(Scales({}, left_alone).summary()['left_alone'])}.")
+
+    are_numbers = options.types is None and found.keys() == left_alone.keys()
+    if are_numbers and (options.as_is or share_a_scale(census, fitted)):
+        return replace(options, scales=Scales({}, left_alone)) if left_alone else options
+    if options.types is None and (levels := _shared_words(census, fitted, words)):
+        return replace(options, scales=Scales({}, left_alone), levels=levels)
+    if not options.as_is:
+        check_codes(census, [j for j in fitted if census.names[j] not in found], headings, options)
+    scales = {census.names[j]: found.get(census.names[j]) or _of_numbers(census, j) for j in fitted}
+    left_alone |= {name: held for name, held in scales.items() if isinstance(held, str)}
+    return replace(options, scales=Scales({name: x for name, x in scales.items() if isinstance(x, Scale)}, left_alone))
+
+
+def _given(layout: Layout, options: Options) -> dict[str, Scale]:
+    names, given = dict(zip(layout.items, layout.item_names, strict=True)), {}
+    for wanted, scale in options.given_scales.items():
+        if (column := find_column(str(wanted), layout.names)) not in names:
+            raise InputError(f"--types names {wanted!r}, which is not among the items ({layout.describe()}).")
+        given[names[column]] = scale
+    return given
+
+
+def _merged(seen: Counter[str], census: Census, name: str) -> Counter[str]:
+    """In each word's commonest spelling. "None" is a blank beside numbers, or in an order that has no place for it."""
+    spellings, merged = dict[str, str](), Counter[str]()
+    for word, count in seen.most_common():
+        merged[spellings.setdefault(folded(word), word)] += count
+    others = [word for word in merged if folded(word) != "none"]
+    is_blank = not others or (len(others) > 1 and known_order(others) and not known_order(list(merged)))
+    if is_blank and not any(folded(word) == "none" for word in census.orders.get(name, ())):
+        return Counter({word: merged[word] for word in others})
+    return merged
+
+
+def _holds_ids(census: Census, j: int) -> bool:
+    if ends_in_id(census.names[j]):
+        return True
+    values, counts = census.numbers(j)
+    if census.sizes[j] < LEAST_FOR_IDS or not census.are_whole[j] or counts.max() > 1:
+        return False
+    return names_ids(census.names[j]) or np.ptp(values) + 1 == census.sizes[j]
+
+
+def _categories(census: Census, j: int, words: Counter[str]) -> list[str]:
+    return sorted([*words, *map(spelled, census.numbers(j)[0])], key=folded)
+
+
+def _of_words(census: Census, j: int, words: Counter[str]) -> Scale | str:
+    """Or what the column holds, if it is to be left alone."""
+    if order := census.orders.get(census.names[j]):
+        return _ordered(order) if 2 <= len(order) <= MAX_LEVELS else "text"
+    if words.total() <= census.sizes[j]:  # Its words will be refused, each with its line.
+        return _of_numbers(census, j)
+    if all(map(_TIME.match, words)):
+        return "dates"
+    categories = _categories(census, j, words)
+    if len(categories) == 1:
+        return "one word"
+    if order := known_order(categories):
+        return _ordered(order)
+    if len(categories) > MOST_CATEGORIES or 2 * len(categories) > max(words.total(), 4) or max(words.values()) == 1:
+        return "text"
+    return _ordered(categories) if len(categories) == 2 else Scale("unordered", Levels.of(categories))
+
+
+def _of_numbers(census: Census, j: int) -> Scale | str:
+    values, _ = census.numbers(j)
+    if not len(values):
+        return "nothing"
+    if census.have_few_levels[j]:
+        return Scale("binary" if len(values) == 2 else "ordinal", Levels(values).whole_if_possible())
+    return Scale("count" if census.are_whole[j] and values[0] >= 0 else "continuous")
+
+
+def _ordered(words: list[str]) -> Scale:
+    return Scale("binary" if len(words) == 2 else "ordinal", Levels.of(words))
+
+
+def _as_given(census: Census, j: int, words: Counter[str] | None, given: Scale) -> Scale | str:
+    """With the levels that the column has."""
+    name, values = census.names[j], census.numbers(j)[0]
+    if given.levels:
+        return given
+    if not words and not len(values):
+        return "nothing"
+    if given.kind in ("count", "continuous"):
+        if given.kind == "count" and len(values) and not (census.are_whole[j] and values[0] >= 0):
+            raise InputError(
+                f"{name!r} cannot be a count, as it has fractions or negative numbers. Call it continuous."
+            )
+        return given
+    levels = Levels.of(_categories(census, j, words)) if words else Levels(values).whole_if_possible()
+    most = 2 if given.kind == "binary" else MAX_LEVELS
+    if len(levels) > most or not census.are_complete[j]:
+        raise InputError(f"{name!r} has too many distinct values to be {given.kind}. Call it continuous, or --drop it.")
+    if len(levels) == 1:
+        return "one word" if words else Scale("ordinal", levels)
+    if words and given.is_ordered:
+        order = census.orders.get(name) or known_order(levels.tolist())
+        if not order and given.kind == "ordinal":
+            example = shlex.quote(f"{name}={','.join(levels.tolist()[:12])}")
+            raise InputError(
+                f"The order of {name!r} is unknown. List its levels, lowest first, as in --types {example}."
+            )
+        levels = Levels.of(order) if order else levels
+    return Scale(given.kind, levels)
+
+
+def _shared_words(census: Census, fitted: np.ndarray, words: dict[str, Counter[str]]) -> list[str] | None:
+    """The levels, if every column has words from one order."""
+    if census.sizes[fitted].any():
+        return None
+    names = [name for name in census.names[fitted] if name in words]
+    if orders := {tuple(census.orders.get(name, ())) for name in names} - {()}:
+        return list(*orders) if len(orders) == 1 and all(name in census.orders for name in names) else None
+    spellings = {folded(word): word for name in names for word in words[name]}
+    return known_order(list(spellings.values())) if len(spellings) > 1 else None

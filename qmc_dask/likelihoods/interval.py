@@ -1,0 +1,104 @@
+"""Real values that are known only to lie in intervals. On the solver's scale they have mean 0 and deviation 1."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from qmc_dask.data import intervals
+from qmc_dask.data.observations import Observations
+from qmc_dask.data.survey import Survey
+from qmc_dask.kernels import links
+from qmc_dask.kernels.block import Block
+from qmc_dask.kernels.links import Link, NoiseTerms
+from qmc_dask.kernels.vectors import Array
+
+from .base import Forecast, Misses, Spread
+from .gaussian import Gaussian, GaussianForecast
+
+LONGEST_STEP = 0.3  # In the log of the noise.
+SPREAD_STEPS = 25
+WIDEST = 30  # Times the deviation of the intervals' middles: the most that the values' is taken to be.
+
+
+class IntervalForecast(GaussianForecast):
+    """A residual is the distance to the nearest point of the interval."""
+
+    def misses(self, observed: Array) -> Misses:
+        from scipy.special import log_ndtr
+
+        ends, inverse_noise = self._ends(observed), self.inverse_noise.astype(float) / self.link.unit
+        a, b = ((end - self.mean()) * inverse_noise for end in (ends.real, ends.imag))
+        low, high, is_exact = np.minimum(a, -b), np.minimum(b, -a), b - a < 1e-8  # In the tail where nothing cancels.
+        within = log_ndtr(high) + np.log(-np.expm1(np.minimum(log_ndtr(low) - log_ndtr(high), -1e-300)))
+        as_points = super().misses(self._nearest(observed))
+        return as_points._replace(log_losses=np.where(is_exact, as_points.log_losses, -within))
+
+    def deviations(self, observed: Array) -> Array:
+        return super().deviations(self._nearest(observed))
+
+    def _ends(self, observed: Array) -> Array:
+        if observed.dtype.kind == "u":
+            return intervals.between(self.link.lower[observed], self.link.upper[observed])
+        return intervals.as_intervals(observed)
+
+    def _nearest(self, observed: Array) -> Array:
+        ends = self._ends(observed)
+        return self.mean().clip(ends.real, ends.imag)
+
+
+@dataclass(frozen=True)
+class Interval(Gaussian):
+    """The score plus normal noise lies between two ends. Its deviation `sigma` is learned unless it is given."""
+
+    name = "interval"
+    kind = links.INTERVAL
+    forecast: ClassVar[type[Forecast]] = IntervalForecast
+    criterion = "log_loss"
+    has_constant_curvature = False
+
+    def standardised(self, data: Observations, survey: Callable[[], Survey]) -> Observations:
+        """With the normal distribution that makes the intervals likeliest."""
+        sample, first = _as_row(survey().intervals), data.tally.deviation or abs(data.tally.mean) or 1.0
+        spread = Spread(data.tally.mean, first)
+        for _ in range(SPREAD_STEPS):
+            slopes, curvatures = _slopes(sample, spread)
+            shift = np.clip(slopes.sum() / max(curvatures.sum(), 1e-30), -1, 1)
+            growth = np.sum(slopes**2 - curvatures) / (1 + np.sum((slopes**2 - curvatures) ** 2))
+            deviation = spread.deviation * math.exp(np.clip(growth, -LONGEST_STEP, LONGEST_STEP))
+            spread = Spread(float(spread.mean + shift * spread.deviation), min(deviation, WIDEST * first))
+        return replace(data, tally=data.tally._replace(mean=spread.mean, deviation=spread.deviation))
+
+    def log_normaliser(self, inverse_noise: Array) -> Array:
+        return np.zeros_like(inverse_noise)
+
+    def _terms(self, block: Block, link: Link, scores: Array, inverse_noise: Array) -> NoiseTerms:
+        return links.noise_terms(block, link, scores, inverse_noise)
+
+    def drawn(self, link: Link, terms: NoiseTerms, n: int, rng: np.random.Generator) -> Link:
+        """From the Gaussian around a step of Fisher scoring. Given the values inside the intervals, it would crawl."""
+        if not self.learns_noise:
+            return link
+        information = 1 + terms.information
+        step = terms.slope / information + rng.standard_normal() / math.sqrt(information)
+        return link._replace(inverse_noise=link.inverse_noise / math.exp(np.clip(step, -LONGEST_STEP, LONGEST_STEP)))
+
+    def as_numbers(self, block: Block, spread: Spread) -> Block:
+        """The mean within each interval, if nothing else were known."""
+        return block.with_observed(spread.mean + spread.deviation * _slopes(block, spread)[0])
+
+    def expected_numbers(self, block: Block, forecast: Forecast, spread: Spread) -> Array:
+        """They follow the values by the share of the variance that the intervals reveal."""
+        return spread.mean + _slopes(block, spread)[1].sum() / max(block.size, 1) * (forecast.mean() - spread.mean)
+
+
+def _as_row(observed: Array) -> Block:
+    return Block.of(0, np.array([0, len(observed)]), np.zeros(len(observed), np.uint32), observed)
+
+
+def _slopes(block: Block, spread: Spread) -> tuple[Array, Array]:
+    """With the curvatures, where every score is the mean and the noise is the whole deviation."""
+    link = Link(links.INTERVAL, np.empty(0), np.empty(0), *spread)
+    return links.slopes(block.without_weights(), link, np.zeros(block.size))
