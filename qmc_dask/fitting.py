@@ -290,4 +290,6 @@ def _held_out(validation: Any, labels: Labels, options: dict[str, Any], runner: 
         held_out = read_for(runner, validation, reading, None)
     if not len(held_out):
         raise InputError("There are no observations to validate on.")
+    if held_out.labels.are_intervals and not labels.are_intervals:
+        raise InputError("The validation data holds intervals, and the training data does not.")
     return held_out

@@ -35,7 +35,6 @@ def follow(cli, path, *conditions, flags=()):
 
 IS_WIDE = "one column per item"
 IS_CODE = "means no answer"
-IS_NO_ITEM = "not (?:an item|items)"
 SCALES = {
     "five": lambda rng, shape: rng.integers(1, 6, shape),
     "seven": lambda rng, shape: rng.integers(-3, 4, shape),
@@ -57,7 +56,7 @@ def test_a_wide_table_with_codes_and_columns_that_are_no_items(cli, seed):
     n, width, has_header = rng.integers(60, 300), rng.integers(12, 30), seed % 4 > 0
     values = SCALES[rng.choice(list(SCALES))](rng, (n, width)).astype(float)
     blank, codes = rng.random(values.shape) < 0.3, [[np.nan], [99], [-99], [98, 99], [-99, 999]][rng.integers(5)]
-    names = [f"q{k}" if has_header else str(k) for k in range(width)]
+    names = [f"q{k}" for k in range(width)]
     table = pd.DataFrame(np.where(blank, rng.choice(codes, values.shape), values), columns=names)
     for name in rng.choice(list(EXTRAS) if has_header else ["answered", "year"], rng.integers(3), replace=False):
         table.insert(
@@ -67,8 +66,11 @@ def test_a_wide_table_with_codes_and_columns_that_are_no_items(cli, seed):
         )
     table.to_csv("table.csv", index=False, header=has_header, float_format="%g")
     rows, columns = np.nonzero(~blank)
-    expected = pd.DataFrame({"row": rows, "column": np.array(names)[columns], "value": values[~blank]})
-    assert triples(follow(cli, "table.csv", IS_WIDE, IS_CODE, IS_NO_ITEM)) == triples(expected)
+    ids = np.array(names if has_header else table.columns.get_indexer(names))
+    expected = pd.DataFrame({"row": rows, "column": ids[columns], "value": values[~blank]})
+    data = follow(cli, "table.csv", IS_WIDE, IS_CODE)
+    assert triples(data.to_frame()[data.to_frame()["column"].isin(ids)]) == triples(expected)
+    assert bool(data.scales) == (data.n_columns > width)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -91,7 +93,9 @@ def test_items_with_numbers_for_names_beside_other_columns(cli):
     )
     others.join(votes).to_csv("table.csv", index=False)
     assert "'participant', 'group-id'" in cli("info", "table.csv", fails=True)
-    assert triples(follow(cli, "table.csv", IS_WIDE, IS_NO_ITEM)) == triples(votes.stack().reset_index())
+    data = follow(cli, "table.csv", IS_WIDE)
+    assert triples(data) == triples(votes.join(others["n-votes"]).stack().reset_index())
+    assert data.summary()["left_alone"] == ["group-id (ids)"]
 
 
 @pytest.mark.parametrize(

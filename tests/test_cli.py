@@ -148,7 +148,7 @@ def test_the_report_is_self_contained_and_escapes_text(cli, parts):
     frame.assign(value=levels[frame["value"] - 1]).to_csv("data.csv", index=False)
     cli("fit", "data.csv", "m.zarr", "--levels", ",".join(levels), *QUICK)
     page = cli("report", "m.zarr", "data.csv")
-    assert page.count('src="data:image/png') == page.count("src=") == 6
+    assert page.count('src="data:image/png') == page.count("src=") == 5  # All rows have like counts.
     assert "<script" not in page
     assert "&lt;script&gt;" in page
 

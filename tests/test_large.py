@@ -18,7 +18,7 @@ import qmc_dask
 from qmc_dask import StorageError, fit, load, synthetic
 from qmc_dask.errors import StorageOutage
 from qmc_dask.model import schema
-from qmc_dask.model.report import diagnose
+from qmc_dask.model.diagnosis import diagnose
 from qmc_dask.store import groups
 
 
@@ -88,7 +88,7 @@ def test_a_model_in_storage_answers_as_one_in_memory(saved, tmp_path, monkeypatc
             model.spectrum,
             model.effective_rank,
             dense(model),
-            diagnose(model, test).errors,
+            diagnose(model.matrix, test).by_count,
             model.to_dask(chunks=70).compute(),
             folded.predict(*pairs),
             folded.recommend("new")["score"],

@@ -5,11 +5,13 @@ import pytest
 from scipy import stats
 
 from qmc_dask import Gaussian, InputError, Logit, Probit, Student
+from qmc_dask.data.labels import Labels
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.recoding import Recoding
 from qmc_dask.kernels import links
 from qmc_dask.kernels.links import Link
-from qmc_dask.likelihoods.choice import candidates, named
+from qmc_dask.likelihoods import choice
+from qmc_dask.likelihoods.choice import named
 
 STARS = Levels.of([1, 2, 4])
 
@@ -53,6 +55,9 @@ def test_descriptions_are_those_that_checkpoints_hold(likelihood, text):
 
 
 def test_choices():
+    def candidates(likelihood, levels, **solver):
+        return choice.candidates(likelihood, Labels(np.arange(1), np.arange(1), False, levels), **solver)
+
     assert candidates(None, STARS, prefers_levels=True, is_bayesian=True) == [Probit()]
     assert candidates(None, STARS, prefers_levels=False, is_bayesian=False) == [Gaussian()]
     assert candidates(None, Levels(), prefers_levels=True, is_bayesian=True)[0] == Student()

@@ -267,8 +267,7 @@ def test_wide_tables(read):
     assert triples(read(SURVEY, wide=True, items="q1:q3", missing=[99])) == triples(data)
     for options, cause in [
         ({}, "--wide"),
-        ({"wide": True}, "'town'"),
-        ({"wide": True, "drop": "town", "missing": 99}, "'age' .20 to 43"),
+        ({"wide": True}, "line 4: in column 'q2', the value 99"),
         ({"wide": True, "items": "q1:q3"}, "--missing"),
     ]:
         with pytest.raises(InputError, match=cause):
@@ -322,9 +321,9 @@ def test_scales_tell_a_group_code_from_an_easy_item(read):
     def survey(low):
         return "".join(f"{k % 6 + 1},{k % 2 + low},{k * 5 % 6 + 1},{k // 2 % 6 + 1}\n" for k in range(240))
 
-    assert read(survey(5), wide=True).shape == (240, 4)
-    with pytest.raises(InputError, match=r"'field 2' \(1 to 2\)"):
-        read(survey(1), wide=True)
+    few = "".join(survey(5).splitlines(keepends=True)[:30])
+    assert read(few, wide=True).levels.tolist() == [1, 2, 3, 4, 5, 6]
+    assert read(survey(1), wide=True).scales["1"].kind == "binary"
 
 
 def test_frames_with_unusual_columns():

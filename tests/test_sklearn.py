@@ -76,9 +76,10 @@ def test_estimators_refuse_a_code_for_no_answer(ratings):
         (MatrixCompleter, (ratings[["user", "item"]], coded)),
         (OrdinalImputer, [coded.reshape(-1, 6)]),
     ]:
-        with pytest.raises(InputError, match="99 stand apart"):
+        with pytest.raises(InputError, match=r"99 stands? apart.*Make NaN"):
             estimator(solver="variational").fit(*data)
-        assert 99 in estimator(solver="variational", as_is=True).fit(*data).model_.levels
+        model = estimator(solver="variational", as_is=True).fit(*data).model_
+        assert 99 in (model.scales["0"].levels.values if model.scales else model.levels)
 
 
 @pytest.mark.parametrize("kind", [object, "string", "category"])

@@ -193,10 +193,10 @@ def impute(table: str, n: int, out: str | None, force: bool, progress: bool, **g
 @click.option("--rows", is_flag=True, help="Each row's scores on the factors, and not each column's loadings.")
 @click.option("--factors", type=int, metavar="N", help="How many; by default, those that matter.")
 @click.option("--rotate/--no-rotate", default=True, help="By varimax, or else strongest first.")
-@click.option("--biases/--no-biases", default=True, help="Add a column of biases.")
+@click.option("--biases/--no-biases", default=True, help="Add each column's bias.")
 @options.output
 @options.force
-def loadings(model: str, rows: bool, out: str | None, force: bool, **given: Any) -> None:
+def loadings(model: str, rows: bool, biases: bool, out: str | None, force: bool, **given: Any) -> None:
     """List each column's loadings on the factors, by name."""
     from qmc_dask.ingestion import readers
     from qmc_dask.model.model import load
@@ -205,7 +205,7 @@ def loadings(model: str, rows: bool, out: str | None, force: bool, **given: Any)
 
     outputs.check_file(out, force, readers.places([model]))
     fitted = load(model)
-    found = (fitted.scores if rows else fitted.loadings)(**given).reset_index()
+    found = (fitted.scores(**given) if rows else fitted.loadings(biases=biases, **given)).reset_index()
     write_batches([{name: found[name].to_numpy() for name in found}], out)
 
 

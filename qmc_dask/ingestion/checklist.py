@@ -54,7 +54,7 @@ def ids_are_spelled_alike(scan: Scan, options: Options) -> None:
 
 def values_vary(scan: Scan, options: Options) -> None:
     """Fails if every value is 1."""
-    if options.checks_values and len(scan.histogram.values) == 1:
+    if options.checks_values and scan.histogram.complete and len(scan.histogram.values) == 1:
         raise InputError(
             f"Every value is {scan.histogram.values[0]:g}, so there is nothing to learn. "
             f"Are the right columns in use? ({scan.describe()})"

@@ -18,8 +18,9 @@ from dataclasses import replace
 from typing import Any
 
 from qmc_dask.data.observations import Observations, publish
-from qmc_dask.display import brief, say
+from qmc_dask.display import say
 from qmc_dask.errors import InputError
+from qmc_dask.parallel import memory
 from qmc_dask.parallel.choice import choose_runner
 from qmc_dask.parallel.preflight import check_cluster
 from qmc_dask.parallel.runners import Runner
@@ -40,6 +41,7 @@ from .scan import scan
 from .spill import HELD, Spill
 
 SECONDS_PER_BYTE = 1e-8  # Roughly, to read raw input on one core.
+MOST_NAMED = 200  # Columns of each kind.
 LARGE_FILES = 2**28  # Bytes of raw input past which it is sorted on disk, and not in memory.
 
 
@@ -115,7 +117,7 @@ def read(
         progress,
     )
     for kind, names in data.labels.scales.summary().items():
-        say(f"  {kind.replace('_', ' ')}: {brief(names)[1:-1]}", progress)
+        say(f"  {kind.replace('_', ' ')}: {', '.join(names[:MOST_NAMED])}{', …' * (len(names) > MOST_NAMED)}", progress)
     return data
 
 
@@ -150,6 +152,7 @@ def read_for(runner: Runner, source: Any, options: Options, progress: bool | Non
         with Draft(f"{folder.name}/data.zarr", "store") as draft:
             stored = read(source, options, threads, progress, draft)
         weakref.finalize(stored, unless_done.pop_all().close)
+    memory.release()
     return stored
 
 

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +12,9 @@ from qmc_dask.data.census import Census
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.scales import Scale, Scales
 from qmc_dask.errors import MAX_LEVELS, InputError
+from qmc_dask.ingestion.checks.ranges import check_usual_codes
 
-from .checks.ranges import check_codes, share_a_scale
+from .checks.ranges import check_codes, share_a_scale, usual_levels
 from .layout.names import ends_in_id, names_ids
 from .layout.roles import find_column
 from .layout.table import Layout
@@ -21,6 +23,7 @@ from .orders import known_order
 
 MOST_CATEGORIES = 64  # Unless `types` says that they are categories. Each takes a score of its own.
 LEAST_FOR_IDS = 50  # Numbers. Fewer may run on without a gap by chance.
+TOO_FEW = 20
 _TIME = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}\b|\d\d?:\d\d")
 
 
@@ -42,14 +45,18 @@ def recognised(census: Census, layout: Layout, options: Options) -> Options:
     if not len(fitted):
         raise InputError(f"No column holds answers: {', '.join(Scales({}, left_alone).summary()['left_alone'])}.")
 
+    numeric = np.flatnonzero([name not in found for name in census.names])
+    if not options.as_is:
+        check_usual_codes(census, numeric, options)
     are_numbers = options.types is None and found.keys() == left_alone.keys()
     if are_numbers and (options.as_is or share_a_scale(census, fitted)):
         return replace(options, scales=Scales({}, left_alone)) if left_alone else options
     if options.types is None and (levels := _shared_words(census, fitted, words)):
         return replace(options, scales=Scales({}, left_alone), levels=levels)
     if not options.as_is:
-        check_codes(census, [j for j in fitted if census.names[j] not in found], headings, options)
-    scales = {census.names[j]: found.get(census.names[j]) or _of_numbers(census, j) for j in fitted}
+        check_codes(census, numeric, headings, options)
+    usual = usual_levels(census, fitted)
+    scales = {census.names[j]: found.get(census.names[j]) or _of_numbers(census, j, usual) for j in fitted.tolist()}
     left_alone |= {name: held for name, held in scales.items() if isinstance(held, str)}
     return replace(options, scales=Scales({name: x for name, x in scales.items() if isinstance(x, Scale)}, left_alone))
 
@@ -106,10 +113,13 @@ def _of_words(census: Census, j: int, words: Counter[str]) -> Scale | str:
     return _ordered(categories) if len(categories) == 2 else Scale("unordered", Levels.of(categories))
 
 
-def _of_numbers(census: Census, j: int) -> Scale | str:
+def _of_numbers(census: Census, j: int, usual: Sequence[float] = ()) -> Scale | str:
+    """A column with too few answers to show its scale is taken to have the `usual` levels, if they suit it."""
     values, _ = census.numbers(j)
     if not len(values):
         return "nothing"
+    if census.sizes[j] < TOO_FEW and np.isin(values, usual).all():
+        values = np.array(usual)
     if census.have_few_levels[j]:
         return Scale("binary" if len(values) == 2 else "ordinal", Levels(values).whole_if_possible())
     return Scale("count" if census.are_whole[j] and values[0] >= 0 else "continuous")

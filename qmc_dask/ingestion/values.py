@@ -28,7 +28,7 @@ def long_triples(rows: Any, columns: Any, values: Any, weights: Any, options: Op
     if values is None:
         return Triples(row_ids, column_ids, no_values(len(row_ids.codes)))
     if options.has_intervals:
-        coded = _code_intervals(*values, options=options)
+        coded = _code_intervals(values, options)
     else:
         coded = code_by_column(column_ids, values, options) if options.scales else code_values(values, options)
     triples = Triples(row_ids, column_ids, coded)
@@ -96,9 +96,9 @@ def code_by_column(column_ids: Coded, values: Any, options: Options) -> Coded:
     return Coded(np.arange(len(numbers), dtype=np.uint32), numbers)
 
 
-def _code_intervals(lower: Any, upper: Any, options: Options) -> Coded:
+def _code_intervals(ends: tuple[Any, Any], options: Options) -> Coded:
     """One that is open at both ends is missing."""
-    lower, upper = _ends(lower, -np.inf, options), _ends(upper, np.inf, options)
+    lower, upper = _ends(ends[0], -np.inf, options), _ends(ends[1], np.inf, options)
     if (is_empty := (lower > upper) | (lower == np.inf) | (upper == -np.inf)).any():
         at = int(is_empty.argmax())
         raise BadCell(at, f"no value lies between the lower end {lower[at]:g} and the upper end {upper[at]:g}")

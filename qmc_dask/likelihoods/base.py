@@ -110,6 +110,11 @@ class Likelihood:
         return self.given["sigma"] is not None
 
     @property
+    def shuns_spare_dimensions(self) -> bool:
+        """Whether the sampler is to keep them from passing for noise. See `solvers.bayes.hyperpriors`."""
+        return self.fixes_noise
+
+    @property
     def fixes_origin(self) -> bool:
         """Whether what was given leaves no room for an offset common to all scores."""
         return False

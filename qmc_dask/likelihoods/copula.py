@@ -35,6 +35,10 @@ class Copula(Interval):
     def fitted(cls, link: Link, recoding: Recoding) -> Self:
         return cls(margins=recoding.margins)
 
+    @property
+    def shuns_spare_dimensions(self) -> bool:
+        return False
+
     def recoding(self, survey: Callable[[], Survey]) -> Recoding:
         return Recoding(margins=self.margins)
 

@@ -59,6 +59,11 @@ class Interval(Gaussian):
     criterion = "log_loss"
     has_constant_curvature = False
 
+    @property
+    def shuns_spare_dimensions(self) -> bool:
+        """Wide intervals say so little of the noise that those would take all of it."""
+        return True
+
     def standardised(self, data: Observations, survey: Callable[[], Survey]) -> Observations:
         """With the normal distribution that makes the intervals likeliest."""
         sample, first = _as_row(survey().intervals), data.tally.deviation or abs(data.tally.mean) or 1.0

@@ -12,14 +12,14 @@ from qmc_dask.parallel.parcels import serial_blas
 from qmc_dask.parallel.records import add
 from qmc_dask.parallel.runners import Runner
 
-from .matrix import CompletedMatrix, as_observed
+from .matrix import CompletedMatrix
 from .metrics import Errors
 
 
 def errors(matrix: CompletedMatrix, data: Any, options: dict[str, Any], runner: Runner) -> Errors:
     """Levels catch a code for no answer. A Gaussian model has none, so its raw data is checked as by `ingest`."""
     reading = matrix.reading(options)
-    if reading.declared or readers.is_stored(data) or options.get("as_is"):
+    if reading.declared or reading.scales or reading.has_intervals or readers.is_stored(data) or options.get("as_is"):
         pieces = readers.stream(data, reading, runner, partial(_errors_of, matrix))
     else:
         pieces = _checked_for_strays(matrix, data, reading, runner)
@@ -41,4 +41,4 @@ def _checked_for_strays(matrix: CompletedMatrix, data: Any, reading: Options, ru
 
 def _errors_of(matrix: CompletedMatrix, triples: Triples) -> Errors:
     entries, known = matrix.locate(triples.rows, triples.columns)
-    return Errors.of(entries, as_observed(triples.values, matrix.levels), triples.weights, known)
+    return Errors.of(entries, matrix.observed(triples.values), triples.weights, known)

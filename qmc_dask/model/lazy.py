@@ -21,6 +21,7 @@ TILE_BYTES = 2**24
 def lazy_matrix(matrix: CompletedMatrix, kind: str, chunks: Any) -> Any:
     if kind not in ("predict", "latent"):
         raise InputError(f"kind must be 'predict' or 'latent', not {kind!r}.")
+    matrix.check_shares_a_scale("to_dask")
     heights, widths = da.core.normalize_chunks(
         chunks, (len(matrix.rows), len(matrix.columns)), limit=TILE_BYTES, dtype=float
     )

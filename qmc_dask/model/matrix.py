@@ -17,7 +17,7 @@ from qmc_dask.data.scales import Scales
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors, Side, Tall
 from qmc_dask.ingestion.options import Options, folded
-from qmc_dask.kernels import assembly
+from qmc_dask.kernels import assembly, links
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Forecast
 from qmc_dask.likelihoods.choice import family_of
@@ -127,6 +127,15 @@ class CompletedMatrix:
         factors = self.base._replace(rows=row_side, columns=column_side)
         return Entries(factors, self.levels, assembly.take(i, rows.codes), assembly.take(j, columns.codes)), known
 
+    def observed(self, values: Coded) -> Array:
+        """Values that were read with `reading`, as a block would hold them."""
+        if intervals.are_intervals(values.distinct) and (self.base.link.kind != links.INTERVAL or self.scales):
+            raise InputError("This model was fitted to values, so it cannot take intervals.")
+        return as_observed(values, self.levels)
+
+    def check_shares_a_scale(self, wanted: str) -> None:
+        """For what would compare the values of different columns."""
+
     def values_of(self, entries: Entries, observed: Array) -> Array:
         """The user's values, from what a block would hold for these entries."""
         return self.levels.decode(observed)
@@ -169,8 +178,6 @@ def reading_with(levels: Levels) -> Options:
 
 def as_observed(values: Coded, levels: Levels) -> Array:
     """Values that were read with these levels, as a block would hold them."""
-    if levels and intervals.are_intervals(values.distinct):
-        raise InputError("This model is of levels, so it cannot take intervals.")
     return levels.encode(values.distinct)[values.codes]
 
 

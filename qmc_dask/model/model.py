@@ -32,6 +32,7 @@ from . import outliers as outlying
 from . import predict as predicting
 from . import recommend as recommending
 from . import results, schema, summaries
+from .loadings import Analysis
 from .matrix import CompletedMatrix, Entries, warn_if_mostly_unknown
 from .ranking import Folded, SeenSoFar
 from .schema import Description
@@ -176,7 +177,7 @@ class Model(Summarised):
         return predicting.pairwise(self.matrix, rows, columns, Entries.latent_deviations)
 
     def predict(self, rows: Any, columns: Any) -> Array:
-        """(n,) expected values in the user's units; for text levels, the median level."""
+        """(n,) expected values in the user's units; for text, the median level or the likeliest category."""
         return predicting.pairwise(self.matrix, rows, columns, Entries.predictions)
 
     def predict_proba(self, rows: Any, columns: Any) -> Array:
@@ -238,6 +239,8 @@ class Model(Summarised):
             raise InputError(
                 "--seen, --include-seen and --relevant concern the lists that --top measures. Give it too."
             )
+        if top is not None:
+            self.matrix.check_shares_a_scale("--top")
         runner = self._runner(client, data, seen)
         errors = evaluating.errors(self.matrix, data, options, runner)
         if not errors.n:
@@ -344,13 +347,34 @@ class Model(Summarised):
 
         return lazy_matrix(self.matrix, kind, chunks)
 
-    def export_factors(self) -> tuple["pd.DataFrame", "pd.DataFrame"]:
-        """`row_factors` and `column_factors` as frames indexed by id."""
+    def export_factors(self, biases: bool = True) -> tuple["pd.DataFrame", "pd.DataFrame"]:
+        """`row_factors` and `column_factors` as frames indexed by id. The biases have names, and can be left out."""
         import pandas as pd
 
+        names = summaries.lane_names(self.matrix.base, self.row_factors.shape[1])
         sides = [(self.row_factors, self.row_ids, "row"), (self.column_factors, self.column_ids, "column")]
-        rows, columns = (pd.DataFrame(x, pd.Index(names, name=axis)).add_prefix("factor_") for x, names, axis in sides)
-        return rows, columns
+        rows, columns = (pd.DataFrame(x, pd.Index(index, name=axis), names) for x, index, axis in sides)
+        return (rows, columns) if biases else (rows.iloc[:, : self.rank], columns.iloc[:, : self.rank])
+
+    def loadings(self, factors: int | None = None, *, rotate: bool = True, biases: bool = True) -> "pd.DataFrame":
+        """Each column's correlation with each factor, by name; and its `bias`, in its own deviations.
+
+        By default there are as many `factors` as matter, rotated by varimax. An unordered column has a line for each
+        category but its rarest, which sets that one against all rarer ones.
+        """
+        import pandas as pd
+
+        found, margins = Analysis.of(self.matrix.factors, factors, rotate), self.matrix.base.recoding.margins
+        index = pd.Index(margins.facet_names if margins else self.column_ids, name="column")
+        frame = pd.DataFrame(found.loadings, index, found.names)
+        return frame.assign(bias=found.biases) if biases else frame
+
+    def scores(self, factors: int | None = None, *, rotate: bool = True) -> "pd.DataFrame":
+        """Each row's place on the factors of `loadings`. For a roll call, these are the ideal points."""
+        import pandas as pd
+
+        found = Analysis.of(self.matrix.factors, factors, rotate)
+        return pd.DataFrame(found.scores(self.matrix.rows.whole), pd.Index(self.row_ids, name="row"), found.names)
 
     def save(self, path: Location, *, force: bool = False) -> None:
         """Write the model to a Zarr group. With `force`, replace an older model there."""

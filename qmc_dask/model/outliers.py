@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from qmc_dask.data import intervals
 from qmc_dask.data.triples import Triples
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion import readers
 from qmc_dask.parallel.runners import Runner
 
-from .matrix import CompletedMatrix, Entries, as_observed, warn_if_mostly_unknown
-from .predict import spelled
+from .matrix import CompletedMatrix, Entries, warn_if_mostly_unknown
+from .predict import as_one_column, spelled
 
 
 class _Found(NamedTuple):
@@ -40,19 +41,21 @@ def find(
 
 def _in_piece(matrix: CompletedMatrix, threshold: float, mean_weight: float, triples: Triples) -> _Found:
     entries, known = matrix.locate(triples.rows, triples.columns)
-    observed, deviations = as_observed(triples.values, matrix.levels), np.empty(triples.size)
+    observed, deviations = matrix.observed(triples.values), np.empty(triples.size)
     for some, batch in entries.batches():
         deviations[some] = batch.forecast().deviations(observed[some])
     if triples.weights is not None and mean_weight:
         deviations *= np.sqrt(np.minimum(triples.weights, matrix.base.recoding.largest_weight) / mean_weight)
     far = np.flatnonzero(known & (abs(deviations) > threshold))
+    some = entries._replace(rows=entries.rows[far], columns=entries.columns[far])
+    values = intervals.middles(observed[far]) if intervals.are_intervals(observed) else observed[far]
     found = {
         "row": spelled(triples.rows, matrix.rows).take(far),
         "column": spelled(triples.columns, matrix.columns).take(far),
-        "value": matrix.levels.decode(observed[far]),
-        "prediction": entries._replace(rows=entries.rows[far], columns=entries.columns[far]).compute(
-            Entries.predictions
-        ),
+        "value": as_one_column(matrix.values_of(some, values), matrix),
+        "prediction": as_one_column(some.compute(Entries.predictions), matrix),
         "deviations": deviations[far],
     }
+    if intervals.are_intervals(observed):
+        found |= {"lower": observed[far].real, "upper": observed[far].imag}
     return _Found(pa.table(found), triples.size, int(np.count_nonzero(~known)))

@@ -95,7 +95,7 @@ def _predict(matrix: CompletedMatrix, proba: bool, deliver: Deliver, triples: Tr
     batch = {
         "row": spelled(triples.rows, matrix.rows),
         "column": spelled(triples.columns, matrix.columns),
-        "prediction": predictions,
+        "prediction": as_one_column(predictions, matrix),
         "known": known,
     }
     if probabilities is not None:
@@ -121,6 +121,13 @@ def _check_header(pairs: Any, reading: Options) -> None:
             f"{source.description}. The model knows neither id on its first line, which could be a header or a pair. "
             "Say which with --header or --no-header."
         )
+
+
+def as_one_column(values: Array, matrix: CompletedMatrix) -> Array:
+    """A file's column has one type. So if any of a table's columns holds words, all values are text."""
+    if not any(scale.levels.are_words for scale in matrix.scales.by_name.values()):
+        return values
+    return np.array([x if isinstance(x, str) else f"{x:.10g}" for x in values.tolist()], object)
 
 
 def spelled(side: Coded, axis: Axis) -> Any:

@@ -52,6 +52,7 @@ def recommend(
     runner: Runner, deliver: Deliver,
 ) -> Iterator[Any]:  # fmt: skip
     """See `Model.recommend`. The request is checked at once, and the work is done as batches are taken."""
+    matrix.check_shares_a_scale("recommend")
     names = matrix.rows.tall_ids if rows is None else _names(rows)
     # For the checks, the first row can stand for all.
     found = np.zeros(1, int) if rows is None else matrix.rows.find(ids.from_array(names))

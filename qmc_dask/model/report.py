@@ -2,8 +2,8 @@
 
 import base64
 import io
+import math
 from collections.abc import Iterator
-from functools import reduce
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -12,23 +12,18 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from qmc_dask.data.cells import Coded
-from qmc_dask.data.triples import Triples
 from qmc_dask.display import brief
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion import readers
 from qmc_dask.kernels import links
 from qmc_dask.kernels.vectors import Array
-from qmc_dask.parallel.records import add
-from qmc_dask.parallel.runners import Runner
 from qmc_dask.store import outputs
 from qmc_dask.store.locations import Location
 
-from .matrix import Entries, as_observed
+from .diagnosis import Diagnosis, diagnose
 from .model import Model
 
-BINS = 10
-OCTAVES = 24
+MOST_ITEMS = 150
 
 
 class Plot(NamedTuple):
@@ -37,78 +32,79 @@ class Plot(NamedTuple):
     image: str
 
 
-class Diagnosis(NamedTuple):
-    """Sums over the data."""
-
-    calibration: Array  # (3, K, BINS): entries, predicted chance and times observed
-    errors: Array  # (2, 3, OCTAVES): by side and training count: entries, our squared error, the baseline's
+class Item(NamedTuple):
+    name: str
+    scale: str
+    blank: float  # The share of the rows in which it was not observed.
+    tested: int
+    error: float | None  # Over that of the column's own baseline.
 
 
 def write_report(model: Model, path: Location | None, data: Any = None, *, force: bool = False, **options: Any) -> None:
-    """Write the page. With `data`, which should be held out, it also shows errors and calibration."""
+    """Write the page. With `data`, which should be held out, it also shows errors, by item too, and calibration."""
     if data is None and options:
         raise InputError(
             f"--{next(iter(options)).replace('_', '-')} says how to read held-out data, but none is given."
         )
     outputs.check_file(path, force, readers.places([data]))
     errors = {} if data is None else model.evaluate(data, **options)
-    diagnosis = None if data is None else diagnose(model, data, **options)
+    diagnosis = None if data is None else diagnose(model.matrix, data, **options)
+    listed = np.sort(np.argsort(-model.matrix.columns.whole.counts[:-1].astype(int), kind="stable")[:MOST_ITEMS])
+    items, loadings = _items(model, listed, diagnosis), _loadings(model, listed)
+    if diagnosis and not model.scales:
+        errors["rmse_of_biases"] = diagnosis.rmse_of_biases
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         plots = list(_plots(model, diagnosis))
     template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)
     with outputs.open_file(path) as stream:
-        stream.write(template.render(summary=model.summary(), errors=errors, plots=plots, brief=brief).encode())
+        facts = {"summary": model.summary(), "errors": errors, "items": items, "loadings": loadings}
+        stream.write(template.render(facts, plots=plots, brief=brief).encode())
 
 
-def diagnose(model: Model, data: Any, **options: Any) -> Diagnosis:
-    matrix, mean = model.matrix, model.settings["mean"]
+def _items(model: Model, listed: Array, diagnosis: Diagnosis | None) -> list[Item]:
+    counts, items = model.matrix.columns.whole.counts, []
+    for j, name in zip(listed, map(str, model.column_ids[listed]), strict=True):
+        tested, own, baseline = (0, 0, 0) if diagnosis is None else diagnosis.by_column[:, j]
+        scale = model.scales[name].kind if model.scales else ""
+        error = math.sqrt(own / baseline) if baseline else None
+        items.append(Item(name, scale, 1 - counts[j] / model.shape[0], int(tested), error))
+    return items
 
-    def tally(triples: Triples) -> Diagnosis:
-        entries, _ = matrix.locate(triples.rows, triples.columns)
-        return reduce(add, (of_batch(batch, triples.values.where(some)) for some, batch in entries.batches()))
 
-    def of_batch(entries: Entries, coded: Coded) -> Diagnosis:
-        forecast, values = entries.forecast(), coded.decoded()
-        squared, errors = (forecast.mean() - values) ** 2, []
-        for side, at in ((entries.factors.rows, entries.rows), (entries.factors.columns, entries.columns)):
-            octave = np.log2(side.counts[at] + 1.0).astype(int).clip(0, OCTAVES - 1)
-            errors.append([np.bincount(octave, x, OCTAVES) for x in (None, squared, (values - mean) ** 2)])
-        calibration, observed = np.zeros((3, len(matrix.levels), BINS)), as_observed(coded, matrix.levels)
-        for level, chances in enumerate(forecast.probabilities().T):
-            bins = (chances * BINS).astype(int).clip(0, BINS - 1)
-            calibration[:, level] = [np.bincount(bins, x, BINS) for x in (None, chances, observed == level)]
-        return Diagnosis(calibration, np.array(errors, float))
-
-    return reduce(add, readers.stream(data, matrix.reading(options), Runner(), tally))
+def _loadings(model: Model, listed: Array) -> Any:
+    """Of those columns, under the factor that each loads on most."""
+    loadings = model.loadings()
+    if margins := model.matrix.base.recoding.margins:
+        listed = np.flatnonzero(np.isin(np.repeat(np.arange(model.shape[1]), np.diff(margins.facets.firsts)), listed))
+    sizes = abs(loadings.to_numpy()[listed, :-1])
+    return loadings.iloc[listed[np.lexsort([-sizes.max(axis=1), sizes.argmax(axis=1)])]]
 
 
 def _plots(model: Model, diagnosis: Diagnosis | None) -> Iterator[Plot]:
-    yield _plot(
-        "Convergence", f"Loss per observation. The fit ended because: {model.stop_reason}.", _convergence, model
-    )
-    yield _plot(
-        "Spectrum",
-        f"How much each dimension adds to a score. Of {model.rank}, {model.effective_rank} matter.",
-        _spectrum,
-        model,
-    )
+    """Only those that have more than one point to show."""
+    if len(model.history) > 1:
+        caption = f"Loss per observation. The fit ended because: {model.stop_reason}."
+        yield _plot("Convergence", caption, _convergence, model)
+    if model.rank > 1:
+        caption = f"How much each dimension adds to a score. Of {model.rank}, {model.effective_rank} matter."
+        yield _plot("Spectrum", caption, _spectrum, model)
     if model.levels is not None:
-        yield _plot(
-            "Levels", "The chance of each level at a given score. Dashed lines are the thresholds.", _levels, model
-        )
+        caption = "The chance of each level at a given score. Dashed lines are the thresholds."
+        yield _plot("Levels", caption, _levels, model)
     if diagnosis is None:
         return
-    if model.levels is not None:
-        yield _plot(
-            "Calibration",
-            "On the diagonal, predicted chances come true as often as they say.",
-            _calibration,
-            model,
-            diagnosis.calibration,
-        )
-    for side, errors in zip(("row", "column"), diagnosis.errors, strict=True):
-        caption = f"By how many entries the {side} had in training. The baseline always predicts the training mean."
-        yield _plot(f"Error by {side} count", caption, _errors, errors)
+    if any(len(_filled(counts, 20)) > 1 for counts in diagnosis.calibration[0]):
+        caption = "On the diagonal, predicted chances come true as often as they say."
+        yield _plot("Calibration", caption, _calibration, model, diagnosis.calibration)
+    for side, errors in zip(("row", "column"), diagnosis.by_count, strict=True):
+        if len(_filled(errors[0], 10)) > 1 and not model.scales:  # A table has its list of items.
+            caption = f"By how many entries the {side} had in training. The baseline has only the biases."
+            yield _plot(f"Error by {side} count", caption, _errors, errors)
+
+
+def _filled(counts: Array, least: int) -> Array:
+    """The bins that have enough entries to be shown."""
+    return np.flatnonzero(counts >= least)
 
 
 def _plot(title: str, caption: str, draw: Any, *arguments: Any) -> Plot:
@@ -162,7 +158,7 @@ def _levels(axes: Any, model: Model) -> None:
 def _calibration(axes: Any, model: Model, sums: Array) -> None:
     axes.plot([0, 1], [0, 1], color="0.6", linewidth=0.8)
     for level, n, predicted, observed in zip(model.matrix.levels.values, *sums, strict=True):
-        enough = n >= min(20, n.max())
+        enough = _filled(n, 20)
         axes.plot(
             predicted[enough] / n[enough], observed[enough] / n[enough], "o-", markersize=3, label=f" {str(level)[:30]}"
         )
@@ -171,7 +167,7 @@ def _calibration(axes: Any, model: Model, sums: Array) -> None:
 
 def _errors(axes: Any, sums: Array) -> None:
     n, squared, baseline = sums
-    octaves = np.flatnonzero(n >= min(10, n.max()))
+    octaves = _filled(n, 10)
     for label, total in [("model", squared), ("baseline", baseline)]:
         axes.plot(octaves, np.sqrt(total[octaves] / n[octaves]), "o-", label=label)
     axes.set_xticks(octaves, [f"{2**k - 1:,}+" if k else "0" for k in octaves], rotation=45)

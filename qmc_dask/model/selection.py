@@ -131,7 +131,8 @@ class Trials:
             callback=self._beat,
             show=False,
         )
-        matrix, _ = loop.run(partial(Destination(None).deliver, likelihood.levels(self.data.labels.levels), {}))
+        labels = self.data.labels
+        matrix, _ = loop.run(partial(Destination(None).deliver, labels, likelihood.levels(labels.levels), {}))
         return matrix
 
     def _beat(self, line: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ def row_factors(rows: Side, factors: Factors) -> Array:
         return means
     scaled = means.astype(float) * factors.link.unit
     if _has_lane_of_ones(factors):
-        scaled[:, factors.columns.prior.precision.diagonal() == 0] += shift
+        scaled[:, factors.columns.prior.pinned] += shift
     elif shift:
         scaled = np.column_stack([scaled, np.full(len(means), shift)])
     return _frozen(scaled)
@@ -32,6 +32,12 @@ def column_factors(columns: Side, factors: Factors) -> Array:
     if _has_lane_of_ones(factors) or not _shift(factors):
         return means
     return _frozen(np.column_stack([means, np.ones(len(means))]))
+
+
+def lane_names(factors: Factors, width: int) -> list[str]:
+    """For the columns of `row_factors` and `column_factors`. Where one has a bias, the other has a constant."""
+    others = ["row_bias", "column_bias", "offset"] if factors.is_bayesian else ["offset"]
+    return [*(f"factor_{k}" for k in range(factors.rank)), *others][:width]
 
 
 def spectrum(factors: Factors) -> Array:
@@ -47,7 +53,7 @@ def _second_moment(means: Tall, rank: int) -> Array:
 
 def effective_rank(factors: Factors, diagnostics: dict[str, Any]) -> int:
     """Of a side that is in storage only a sample is read, so that a summary is quick."""
-    factors = factors._replace(rows=_sampled(factors.rows), columns=_sampled(factors.columns))
+    factors = factors._replace(rows=sampled(factors.rows), columns=sampled(factors.columns))
     if not factors.is_bayesian:
         values = spectrum(factors)
         return int(np.count_nonzero(values > 1e-6 * values[0]))
@@ -71,13 +77,14 @@ def _on_one_scale(side: Side) -> Side:
     return side._replace(means=side.means / magnitudes, variances=side.variances / magnitudes**2)
 
 
-def _sampled(side: Side) -> Side:
+def sampled(side: Side) -> Side:
+    """In memory: all of it, or if it is in storage some runs of lines that end with the unknown id's."""
     if not side.is_lazy:
         return side
     size = len(side.means)
     starts = np.linspace(0, max(size - RUN, 0), SAMPLED_RUNS).astype(int)
     sample = np.unique(np.add.outer(starts, np.arange(min(RUN, size))))
-    return side._replace(means=side.means[sample], variances=side.variances and side.variances[sample])
+    return side.with_arrays(lambda name: side.arrays[name][sample])
 
 
 def _reliability(side: Side, rank: int) -> Array:

@@ -58,13 +58,16 @@ class CompletedTable(CompletedMatrix):
         entries = TableEntries(factors, self.levels, places[rows.codes], column_places[columns.codes])
         return entries, row_places[rows.codes] >= 0
 
+    def check_shares_a_scale(self, wanted: str) -> None:
+        raise InputError(f"{wanted} needs one scale for all columns, but this model has one for each.")
+
     def values_of(self, entries: Entries, observed: Array) -> Array:
         return self.scales.values_of(self.columns.ids, entries.columns, observed)
 
     def check_has_probabilities(self, columns: Any = None) -> None:
         wanted = self.columns.ids if columns is None else ids.to_array(ids.code_ids(columns).distinct)
         levels = {tuple(scale.levels.tolist()) for name in wanted if (scale := self.scales.by_name.get(str(name)))}
-        if len(levels) > 1 or () in levels:
+        if columns is None or len(levels) > 1 or () in levels:
             raise InputError(
                 "Each column has its own scale. Ask predict_proba for one column at a time, of those that have levels."
             )

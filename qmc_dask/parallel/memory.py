@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 LARGE = 2**26  # Bytes of an array that is worth making room for.
 CACHE_LINE = 64
@@ -94,6 +95,7 @@ def release() -> None:
     glibc keeps the room of freed blocks for other small arrays, in holes that the next state's do not always
     fit, and it maps large arrays elsewhere. So an earlier state, though long gone, would count towards the peak.
     """
+    pa.default_memory_pool().release_unused()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -11,6 +11,7 @@ from . import SOLVERS
 from .base import Solver
 
 QUICK = 2e9  # The most work at which "auto" still samples. A fit then takes about ten seconds.
+TABLE_PATIENCE = 4  # Times that, since on a table the sampler is so much the more accurate.
 
 
 def named(solver: Any, **options: Any) -> Solver | None:
@@ -33,8 +34,13 @@ def choose(solver: Any, data: Observations, rank: int | None) -> Solver:
     if (chosen := named(solver)) is not None:
         return chosen
     from .bayes.gibbs import Gibbs
+    from .bayes.subsample import Subsample, share_of_rows
     from .bayes.variational import Variational
 
     lanes = (rank or Gibbs().choose_rank(data)) + 2
-    work = (data.n_observations + 10 * sum(data.shape)) * max(lanes, lanes**2 / 32)
-    return Gibbs() if work * min(Gibbs().max_iter(data), 250) <= QUICK else Variational()
+    work = (data.n_observations + 10 * sum(data.shape)) * max(lanes, lanes**2 / 32) * min(Gibbs().max_iter(data), 250)
+    if work <= QUICK:
+        return Gibbs()
+    if data.labels.is_table and (share := share_of_rows(data)) * work <= TABLE_PATIENCE * QUICK:
+        return Subsample(share) if share < 0.5 else Gibbs()
+    return Variational()

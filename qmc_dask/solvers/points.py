@@ -95,6 +95,8 @@ def _threshold_terms(block: Block, link: Link, rows: Array, columns: Array, offs
 
 def with_noise(problem: Problem, link: Link, loss: float, freedom: float | None = None) -> Link:
     """The link with the true noise, for a fit that has absorbed `freedom` parameters: by default, all that it has."""
+    if not problem.likelihood.has_constant_curvature:  # The noise is then the unit of the scores.
+        return link
     if freedom is None:
         freedom = problem.rank * (problem.height + problem.width)
     left = max(problem.size - freedom, 0.05 * problem.size)  # There may be more parameters than observations.

@@ -20,6 +20,7 @@ from qmc_dask.ingestion.options import KEYWORDS
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.model.delivery import Destination, Draws
 from qmc_dask.model.matrix import CompletedMatrix, Entries
+from qmc_dask.parallel import memory
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers import choice
 from qmc_dask.solvers.bayes.gibbs import Gibbs
@@ -56,7 +57,9 @@ class Filler:
         """Fit the table, for each blank's best single value or else its mean."""
         if expected and self.reading.declared.are_words:
             raise InputError("Text levels have no expected value.")
-        return Filling(self, fit(self.data, **self.fitting).matrix, expected)
+        matrix = fit(self.data, **self.fitting).matrix
+        memory.release()
+        return Filling(self, matrix, expected)
 
     def draw(self, n: int, take: Callable[["Filling"], None]) -> None:
         """Fit the table, and pass on n joint draws of its blanks as they come."""
@@ -70,7 +73,8 @@ class Filler:
         last, step = solver.max_iter(self.data), solver.sweeps(self.data)[1] // n
         rng = np.random.default_rng([self.fitting.get("seed", 0), 1])
         draws = Draws(range(last, last - n * step, -step), lambda matrix: take(Filling(self, matrix, rng=rng)))
-        fit(self.data, **self.fitting | {"solver": solver, "path": Destination(None, draws=draws)})
+        others = {name: value for name, value in self.fitting.items() if name != "solver"}
+        fit(self.data, solver=solver, path=Destination(None, draws=draws), **others)
 
     @cached_property
     def are_blank(self) -> Array:

@@ -108,7 +108,8 @@ def _filled(cells: Any, fills: Fills) -> Any:
     is_coded, possible = pa.types.is_dictionary(cells.type), pa.array(fills.possible)
     kind = cells.type.value_type if is_coded else cells.type
     try:
-        holds = pa.types.is_floating(kind) or _cast(possible, kind).cast(possible.type).equals(possible)
+        own = _cast(possible, kind)
+        holds = pa.types.is_floating(kind) or own.cast(possible.type).equals(possible)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         holds = False
     new = pa.array(fills.values, possible.type)
@@ -119,7 +120,7 @@ def _filled(cells: Any, fills: Fills) -> Any:
     filled = pa.concat_arrays([pc.if_else(is_kept, cells, None).cast(new.type), new]).take(places)
     if not (is_coded and holds and fills.possible.dtype == object):
         return filled
-    words = pa.concat_arrays([cells.dictionary, _cast(possible, kind)]).unique()
+    words = pa.concat_arrays([cells.dictionary, own]).unique()
     codes = pc.index_in(filled, words).cast(cells.type.index_type)
     return pa.DictionaryArray.from_arrays(codes, words, ordered=cells.type.ordered)
 

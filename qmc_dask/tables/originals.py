@@ -23,7 +23,7 @@ from .filler import Filling
 from .frames import fill_lines, with_own_notes
 from .text_files import TextFile, check_same_kind
 
-BATCH = 2**23  # Cells of a Parquet file that are held at a time.
+BATCH = 2**22  # Cells of a Parquet file that are held at a time.
 
 
 class Original(Protocol):

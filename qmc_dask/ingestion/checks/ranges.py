@@ -1,7 +1,6 @@
 """Whether a wide table's columns of numbers share one scale, and whether any has a code for no answer."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from qmc_dask.ingestion.options import Options, spelled
 from .strays import Histogram, Strays, check_strays
 
 SHORT_SCALE = 11  # Values, as from 0 to 10.
+FEW = 50  # Answers.
 TALL = 10  # Answers in the usual column, for each column. Past that, even slight differences of scale are plain.
 SURELY_SEEN = 15  # A level that a column should have had so often is not on its scale.
 _CODE = re.compile(r"-\d+|77+|88+|9+|9+[6-8]")
@@ -25,23 +25,42 @@ def share_a_scale(census: Census, columns: np.ndarray) -> bool:
     return not (_lie_apart(census, columns).any() or (is_tall and _end_apart(census, columns)))
 
 
-def check_codes(census: Census, columns: Sequence[int], headings: dict[str, str], options: Options) -> None:
-    """Refuse a value that stands apart from its column. One with few answers is judged beside the usual columns."""
-    filled = np.array([j for j in columns if census.sizes[j]], np.intp)
-    if not len(filled):
-        return
-    usual = _usual(census, filled)
-    pooled = _pooled(census, usual)
-    for j in filled:
-        own = _pooled(census, [j])
-        is_like_usual = census.sizes[j] < 50 and census.have_few_levels[usual].all()
-        is_like_usual &= 2 * own.counts[np.isin(own.values, pooled.values)].sum() > own.size
-        histogram = _pooled(census, np.union1d(usual, [j])) if is_like_usual else own
-        try:
-            check_strays(histogram, options, headings.get(census.names[j]))
-        except Strays as strays:
-            if np.isin(strays.values, own.values).any() and _are_suspect(strays.values, histogram):
-                raise
+def usual_levels(census: Census, columns: np.ndarray) -> list[float]:
+    """Those of the usual columns, if they are few."""
+    columns = columns[census.sizes[columns] > 0]
+    values = _pooled(census, _usual(census, columns)).values if len(columns) else np.empty(0)
+    return (
+        values.tolist()
+        if 2 * census.have_few_levels[columns].sum() > len(columns) and len(values) <= SHORT_SCALE
+        else []
+    )
+
+
+def check_usual_codes(census: Census, columns: np.ndarray, options: Options) -> None:
+    """Refuse a value that stands apart from the usual columns. It would hide the ends by which they are compared."""
+    if len(filled := columns[census.sizes[columns] > 0]) > 2:
+        pooled = _pooled(census, _usual(census, filled))
+        _refuse_suspects(pooled, pooled.values, options, None)
+
+
+def check_codes(census: Census, columns: np.ndarray, headings: dict[str, str], options: Options) -> None:
+    """Refuse a value that stands apart from its column. One with few answers is judged beside the usual levels."""
+    columns = columns[census.sizes[columns] > 0]
+    levels = usual_levels(census, columns)
+    usual = _pooled(census, _usual(census, columns)) if levels else None
+    for j in columns:
+        own = _pooled(census, np.array([j]))
+        is_like_usual = own.size < FEW and 2 * own.counts[np.isin(own.values, levels)].sum() > own.size
+        histogram = Histogram.merge([own, usual]) if usual and is_like_usual else own
+        _refuse_suspects(histogram, own.values, options, headings.get(census.names[j]))
+
+
+def _refuse_suspects(histogram: Histogram, own_values: np.ndarray, options: Options, column: str | None) -> None:
+    try:
+        check_strays(histogram, options, column)
+    except Strays as strays:
+        if np.isin(strays.values, own_values).any() and _are_suspect(strays.values, histogram):
+            raise
 
 
 def _are_suspect(strays: list[float], histogram: Histogram) -> bool:
@@ -51,8 +70,8 @@ def _are_suspect(strays: list[float], histogram: Histogram) -> bool:
     return all(_CODE.fullmatch(spelled(value)) for value in strays) or (is_of_answers and len(strays) <= 2)
 
 
-def _pooled(census: Census, columns: Sequence[int] | np.ndarray) -> Histogram:
-    own = np.isin(census.columns, columns)
+def _pooled(census: Census, columns: np.ndarray) -> Histogram:
+    own = np.r_[tuple(slice(*census.starts[j : j + 2]) for j in columns)]
     size, is_complete = int(census.sizes[columns].sum()), bool(census.are_complete[columns].all())
     return Histogram.merge([Histogram(census.values[own], census.counts[own], size, is_complete)])
 
@@ -83,7 +102,7 @@ def _lie_apart(census: Census, columns: np.ndarray) -> np.ndarray:
     if are_whole.all() and span <= 100:
         slack: float | np.ndarray = max(span, 3 if np.median(sizes) >= 20 else 10)  # A few may not span the scale.
         # Groups such as the sexes are coded from 0 or 1. An item that all rate 4 or 5 is narrow too, but is an item.
-        is_narrow = (sizes >= 50) & np.isin(lows, (0, 1)) & (spans <= span / 4)
+        is_narrow = (sizes >= FEW) & np.isin(lows, (0, 1)) & (spans <= span / 4)
     elif span > 0:
         # Readings vary widely from column to column, but whole numbers among them are counts or ages.
         slack = np.where(are_whole & ~are_whole.all(), span, 10 * span)

@@ -90,7 +90,7 @@ class Labelled:
         with tempfile.TemporaryDirectory(prefix="qmc-dask-") as folder:
             path = Path(folder, "table")
             if suffix in STATA:
-                pyreadstat.write_dta(frame, path, missing_user_values=meta.missing_user_values, **described)
+                pyreadstat.write_dta(frame, path, missing_user_values=self._missing_letters(), **described)
             else:
                 pyreadstat.write_sav(
                     frame,
@@ -110,6 +110,14 @@ class Labelled:
         for span in self.meta.missing_ranges.get(name, []):
             are_missing |= cells.between(span["lo"], span["hi"])
         return are_missing
+
+    def _missing_letters(self) -> dict[str, list[str]]:
+        """Stata's: those that occur, and those that only have a label."""
+        seen, labels = self.meta.missing_user_values, self.meta.variable_value_labels
+        letters = {
+            name: {*seen.get(name, ()), *(x for x in labels.get(name, ()) if isinstance(x, str))} for name in self.frame
+        }
+        return {name: sorted(own) for name, own in letters.items() if own}
 
     def _labels(self, name: str) -> dict[float, str]:
         """Of the codes that are answers, rising. None, if the labels could not be read back as those codes."""

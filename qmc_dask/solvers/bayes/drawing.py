@@ -62,7 +62,7 @@ def drawn(
 
 
 def _next_prior(own: Prior, other: Prior, moments: Moments, sweep: Sweep, rng: np.random.Generator) -> Prior:
-    if not sweep.likelihood.fixes_noise:
+    if not sweep.likelihood.shuns_spare_dimensions:
         precision = own.precision[np.ix_(own.free, own.free)]
         return own.draw(moments, Broad.drawn(precision, 1 / sweep.link.inverse_noise, rng), rng)
     variances, others = (prior.covariance.diagonal()[prior.free] for prior in (own, other))

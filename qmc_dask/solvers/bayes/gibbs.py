@@ -7,7 +7,7 @@ every factor over the draws, like a variational one.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
 from qmc_dask.kernels.gibbs import Draw
-from qmc_dask.kernels.links import Link
+from qmc_dask.kernels.links import Link, NoiseTerms
 from qmc_dask.kernels.variational import Posterior
 from qmc_dask.kernels.vectors import Array, blank
 from qmc_dask.parallel.blocks import Blocks
@@ -40,6 +40,8 @@ WARM_UP = 14  # Variational iterations, by which every part of the model has com
 OVERSHOOT = 0.5
 SPREADING = 10  # Sweeps without that, in which the factors spread out from their variational means.
 TABLE_DRAWS = 60  # Every column of a table has many entries, so its chain forgets quickly.
+LEAST_INFORMATION = 0.1  # Of an interval on average, as a share of an exact value's.
+SHARPENING = 1.03  # The inverse noise's growth in an iteration.
 BURN_IN_SHARE = 0.2  # Of a draw in the short running average that, during the burn-in, only fixes the basis.
 
 
@@ -125,11 +127,13 @@ class Gibbs(Solver):
         self._variational.check(problem)
 
     def start(self, problem: Problem) -> State:
-        warm, iteration = self._variational.start(problem), 0
-        while iteration < WARM_UP or warm.is_annealing:
+        warm, iteration, is_sharpening = self._variational.start(problem), 0, False
+        while iteration < WARM_UP or warm.is_annealing or is_sharpening:
             problem.pulse("warming up")
-            iteration += 1
+            iteration, before = iteration + 1, warm.link.inverse_noise
             warm, _ = self._variational.step(problem, warm, iteration)
+            # Inside intervals the sampler moves by steps as small as the noise, so it must start near.
+            is_sharpening = problem.data.labels.are_intervals and warm.link.inverse_noise > SHARPENING * before
         variance = _first_variance(problem, warm.link)
         rows = _first_chain(warm.rows, warm.row_prior, variance)
         columns = _first_chain(warm.columns, warm.column_prior, variance)
@@ -152,7 +156,7 @@ class Gibbs(Solver):
         terms, column_moments = of_columns.measured, of_columns.moments.by_count
         loss = terms.loss / problem.size + float(likelihood.log_normaliser(state.link.inverse_noise))
         link = likelihood.drawn(state.link, terms, problem.size, rng)
-        link = link._replace(inverse_noise=min(link.inverse_noise, schedule.MOST_INVERSE_NOISE))
+        link = link._replace(inverse_noise=min(link.inverse_noise, _most_inverse_noise(problem, state.link, terms)))
 
         # 3. Put all into a common basis, and add it to the averages.
         burn_in, draws = self.sweeps(problem.data)
@@ -197,6 +201,17 @@ class Gibbs(Solver):
         return Variational(self.scales, self.implicit)
 
 
+def _most_inverse_noise(problem: Problem, link: Link, terms: Any) -> float:
+    """A sweep moves a score by about the noise. If that were far below what wide intervals leave open, it would crawl.
+
+    Their information, in units of the noise, grows with the noise. It need not exceed the number of parameters.
+    """
+    if not (isinstance(terms, NoiseTerms) and problem.likelihood.learns_noise):
+        return schedule.MOST_INVERSE_NOISE
+    wanted = min(LEAST_INFORMATION * problem.size, problem.rank * (problem.height + problem.width))
+    return float(np.clip(link.inverse_noise * terms.curvature / wanted, 1.0, schedule.MOST_INVERSE_NOISE))
+
+
 def _first_chain(posterior: Blocks[Posterior], prior: Prior, least_variance: float) -> Chain:
     """Variational Bayes switches weak dimensions off, and the sampler would be slow to revive them."""
     return Chain(posterior.view(_at_the_mean), prior.with_least_variance(least_variance), posterior, prior)
@@ -205,7 +220,7 @@ def _first_chain(posterior: Blocks[Posterior], prior: Prior, least_variance: flo
 def _first_variance(problem: Problem, link: Link) -> float:
     """The fewer the rows, the faster a variance that is too large is forgotten, so the larger it can start."""
     variance = float(np.clip(500 / problem.height, 0.03, 0.5))
-    if problem.likelihood.fixes_noise:  # All in the slab.
+    if problem.likelihood.shuns_spare_dimensions:  # All in the slab.
         return min(variance, math.sqrt(USUAL_SIGNAL / problem.rank)) * link.noise_deviation
     return variance
 

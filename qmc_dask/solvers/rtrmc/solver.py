@@ -4,12 +4,13 @@ For an orthonormal basis V and an offset c, the Gaussian cost is
 
     ½ min_W [ Σ_observed weight · (W Vᵀ + c − X)²  +  λ² Σ_unobserved (W Vᵀ)² ],
 
-and under probit or logit it is min_W [ Σ_observed −log f + ½ λ² ‖W‖² ]. An iteration takes two rounds, and one more if
-thresholds are learned. Each Hessian product is a quick round, in float32. The rest is in float64.
+and for levels or intervals it is min_W [ Σ_observed −log f + ½ λ² ‖W‖² ]. An iteration takes two rounds, and one more
+if thresholds, or the noise of intervals, are learned. Each Hessian product is a quick round, in float32. The rest is in
+float64.
 
-The module `step` has the published method, on `cost`, `grassmann` and `trust_region`. Four safeguards stand beside
-it, so that nothing needs tuning: `penalty`, `rank`, `offset` and `validation`. Adding dimensions takes six passes in
-place of a step, and the one check of the offset takes that and six steps.
+The module `step` has the published method, on `cost`, `grassmann` and `trust_region`. Five safeguards stand beside
+it, so that nothing needs tuning: `penalty`, `rank`, `offset`, `noise` and `validation`. Adding dimensions takes six
+passes in place of a step, and the one check of the offset takes that and six steps.
 """
 
 import math
@@ -27,6 +28,7 @@ from qmc_dask.solvers.base import Footprint, Report, Solver
 from qmc_dask.solvers.problem import Problem
 
 from .cost import QuadraticModel, quadratic_model
+from .noise import noise_change, with_noise_times
 from .offset import offset_may_be_trapped, with_checked_offset
 from .penalty import LEAST_PENALTY, first_penalty, learned_penalty
 from .rank import with_more_dimensions, without_spare_dimensions
@@ -101,15 +103,17 @@ class RTRMC(Solver):
         # All but the loss describe the point that the step starts from.
         record = {"gradient": model.movement, "lam": math.sqrt(state.penalty), "rank": state.rank}
         state, products, converged = model.state, 0, ""
-        has_stalled = model.reducible < STALLED
+        change = noise_change(problem, state)
+        has_stalled = model.reducible < STALLED and change == 1
         if has_stalled and (revised := self._revised(model)):
             state = revised
-        elif model.movement <= problem.tol:
+        elif model.movement <= problem.tol and change == 1:
             converged = "the gradient vanished"
         elif has_stalled and model.reducible <= math.sqrt(problem.tol):  # With noise, half the digits are plenty.
             converged = "the cost has settled"
         else:
             state, products = self._advance(model, forcing_term(model, problem.tol))
+            state = with_noise_times(change, state)
         if converged and self.lam is None and needs_validation(problem, state):
             floor = validated_floor(problem, self._pilot)
             converged = converged if floor <= state.penalty else ""

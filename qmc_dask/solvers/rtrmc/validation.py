@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from qmc_dask.data.chunks import Chunk, load_chunk
+from qmc_dask.kernels import links
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.random import derive
 from qmc_dask.parallel.blocks import Blocks
@@ -15,6 +16,7 @@ from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers import points
 from qmc_dask.solvers.problem import Plan, Problem
 
+from .noise import with_noise_times
 from .penalty import noise_variance
 from .state import State
 
@@ -55,6 +57,9 @@ def _training_part(seed: int, k: int, chunk: Chunk) -> Block:
 def _gain(held_out: Blocks[Block], fold: Problem, state: State) -> float:
     """Over the mean. For real values it is in the user's units, since each fold has a scale of its own."""
     link, mean = fold.likelihood.start(fold.data)
+    link = link._replace(inverse_noise=1.0)
     without = points.threshold_terms(held_out, link, state.rows, 0 * state.basis, mean)
+    if link.kind == links.INTERVAL:  # The fitted noise leaves no room for the errors of the scores.
+        state = with_noise_times(link.unit / state.link.unit, state)
     own = points.threshold_terms(held_out, state.link, state.rows, state.basis, state.offset)
     return (without.loss - own.loss) * link.unit**2
