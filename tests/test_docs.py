@@ -25,7 +25,7 @@ def test_examples(page, cli, tmp_path, request):
     ratings = synthetic.quantized(60, 20, 2, p=0.7).data.to_frame().set_axis(["user", "item", "rating"], axis=1)
     ratings.to_csv("ratings.csv", index=False)
     survey = ratings.pivot(index="user", columns="item", values="rating").add_prefix("q").rename_axis("id")
-    survey.assign(age=range(20, 80)).to_csv("survey.csv")
+    survey.assign(age=range(20, 140, 2), mood=["low", "fair", None, "high"] * 15).to_csv("survey.csv")
     text, names = page.read_text(), {}
     if SCHEDULER in text:
         cluster = Processes(tmp_path, workers=1)
