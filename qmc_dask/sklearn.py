@@ -19,7 +19,7 @@ from qmc_dask.errors import InputError
 from qmc_dask.fitting import fit
 from qmc_dask.ingestion.checks.ranges import share_a_scale
 from qmc_dask.ingestion.checks.strays import Histogram, Strays, check_strays
-from qmc_dask.ingestion.options import Options, folded, number, spelled
+from qmc_dask.ingestion.options import Options, number, spelled
 from qmc_dask.ingestion.pipeline import ingest
 from qmc_dask.ingestion.values import code_values
 from qmc_dask.model.fold_in import extend
@@ -210,8 +210,8 @@ class OrdinalImputer(OneToOneFeatureMixin, TransformerMixin, _Estimator):
         for j, scale in enumerate(matrix.scales.by_name.values()):
             if scale.levels.are_words:
                 codes, words = pd.factorize(table[:, j])
-                meanings = reading_with(scale.levels).meanings
-                found = np.array([*(meanings.get(folded(str(word).strip()), np.inf) for word in words), np.nan])[codes]
+                meaning = reading_with(scale.levels).meaning
+                found = np.array([*(meaning(str(word).strip()) for word in words), np.nan])[codes]
             else:
                 found = self._numbers(table[:, [j]], Options(), int(matrix.columns.ids[j]))[:, 0]
                 found = (

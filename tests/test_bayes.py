@@ -38,7 +38,7 @@ def test_the_sampler_agrees_with_quadrature(kind, cdf):
     for sweep in range(60):
         own, other = sides[sweep % 2], sides[1 - sweep % 2]
         prior = RowPrior(pad(np.full((len(own.factors), 1), 0.5), np.float32), pad(np.eye(1), np.float32), np.inf)
-        gibbs.draw(blocks[sweep % 2], link, own, prior, other.factors, None, sweep)
+        gibbs.draw(blocks[sweep % 2], link, own, prior, other.factors, None, sweep, overshoot=0.0)
     drawn = sides[0].factors[:, 0].reshape(-1, 2) * sides[1].factors[:, :1]
     np.testing.assert_allclose(drawn.mean(axis=0), mean, atol=0.03)
     np.testing.assert_allclose(drawn.var(axis=0), variance, rtol=0.06)

@@ -224,7 +224,11 @@ def test_complete_finds_the_table_beside_a_formatted_empty_sheet(cli, survey):
 def test_complete_arrow_columns_of_any_type(cells, options, kind):
     table = pa.table({"a": cells, "b": cells, "empty": pa.nulls(4, pa.float64())})
     filled = qmc_dask.complete(table, solver="variational", **options)
-    assert (filled["a"].type, filled["a"].null_count, filled["empty"].null_count) == (kind, 0, 0)
+    assert (filled["a"].type, filled["a"].null_count, filled["empty"].null_count) == (
+        kind,
+        0,
+        0 if "levels" in options else 4,
+    )
     assert [filled["a"][k].as_py() for k in (0, 2, 3)] == [cells[k].as_py() for k in (0, 2, 3)]
 
 

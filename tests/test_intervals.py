@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import identical
+from conftest import dense, identical
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -62,6 +62,33 @@ def test_a_model_is_saved_validated_and_folded_into(solver, tmp_path):
     assert model.evaluate(([115], [0], [matrix[115, 0]]))["rmse"] < 0.2
     wrong = new.assign(lo=new["lo"].mask(new.index == new.index[0], 9), hi=new["hi"].mask(new.index == new.index[0]))
     assert model.outliers(wrong, **ENDS)["lower"].tolist() == [9]
+
+
+def relative_error(frame, matrix, **options):
+    model = qmc_dask.fit(frame, **ENDS, **options)
+    assert model.diagnostics["beats_biases"]
+    return np.linalg.norm(dense(model) - matrix) / np.linalg.norm(matrix - matrix.mean(axis=0))
+
+
+@pytest.mark.parametrize("solver", ["gibbs", "variational"])
+def test_a_threshold_for_each_sensor_keeps_the_scale(solver):
+    matrix, frame = small("dithered")
+    limits = np.random.default_rng(0).standard_normal(80)[frame["column"]]
+    is_above = matrix[frame["row"], frame["column"]] > limits
+    frame = frame.assign(lo=np.where(is_above, limits, np.nan), hi=np.where(is_above, np.nan, limits))
+    assert relative_error(frame, matrix, **SOLVERS[solver]) < 0.55
+
+
+def test_offsets_far_ends_and_a_lone_threshold_do_no_harm():
+    (matrix, frame), options = small("censored"), SOLVERS["variational"]
+    assert relative_error(frame.replace(-np.inf, -1e9), matrix, **options) < 0.06
+    offsets = 100 * np.random.default_rng(0).standard_normal(80)
+    shifted = frame.assign(lo=frame["lo"] + offsets[frame["column"]], hi=frame["hi"] + offsets[frame["column"]])
+    assert relative_error(shifted, matrix + offsets, **options) < 0.08
+    is_above = np.isfinite(frame["lo"])
+    bits = [frame.assign(lo=np.where(is_above, t, np.nan), hi=np.where(is_above, np.nan, t)) for t in (0, 0.3)]
+    at_zero, moved = (dense(qmc_dask.fit(x, **ENDS, **options)) for x in bits)
+    np.testing.assert_allclose(moved, at_zero + 0.3, atol=1e-4)
 
 
 def test_stores_and_clusters(client, cli):

@@ -33,9 +33,12 @@ def kinds(data):
         (RNG.normal(size=N), "continuous", []),
         (RNG.integers(0, 2, N), "binary", [0, 1]),
         (RNG.integers(1, 8, N), "ordinal", [1, 2, 3, 4, 5, 6, 7]),
-        (pick("Yes", "Yes", "no", "no", " YES", None), "binary", ["no", "Yes"]),
+        (pick("Yes", "Yes", "no", "no", " YES", "no.", "ｎｏ", None), "binary", ["no", "Yes"]),
         (pick("Agree", "Neutral", "Strongly disagree"), "ordinal", ["Strongly disagree", "Neutral", "Agree"]),
         (pick("Agree", "Disagree", "Don't know"), "unordered", ["Agree", "Disagree", "Don't know"]),
+        (pick("NA", "EU", "APAC", None), "unordered", ["APAC", "EU", "NA"]),
+        (pick("02134", "00501", "90210"), "unordered", ["00501", "02134", "90210"]),
+        (pd.cut(RNG.integers(0, 9, N), [-1, 4, 9]), "binary", ["(-1, 4]", "(4, 9]"]),
         (pick("None", "Hindu", "Sikh", "NA"), "unordered", ["Hindu", "None", "Sikh"]),
         (pick("None", "mild", "severe"), "ordinal", ["None", "mild", "severe"]),
         (pick("None", "yes", "no"), "binary", ["no", "yes"]),
@@ -55,6 +58,8 @@ def test_a_column_gets_its_own_scale(cells, kind, levels):
         ("household_id", RNG.integers(0, 80, N), "ids"),
         ("serial", 1000 + RNG.permutation(N), "ids"),
         ("visit", pd.to_datetime(pick("2020-01-01", "2021-03-04")), "dates"),
+        ("phone", [f"0171{k // 3:05}" for k in range(N)], "codes"),
+        ("waited", pd.to_timedelta(RNG.integers(0, 900, N), "s"), "dates"),
         ("ticked", pick("x", None), "one word"),
     ],
 )
@@ -75,6 +80,20 @@ def test_columns_that_share_a_scale_keep_it():
     with_age = pd.DataFrame(ITEMS | {"age": RNG.integers(18, 90, N)})
     assert not qmc_dask.ingest(with_age, wide=True, as_is=True).scales
     assert kinds(qmc_dask.ingest(with_age.to_numpy(), types="auto"))["3"] == "count"
+
+
+def test_what_r_writes_for_a_blank_is_one_in_every_column(read):
+    table = pd.DataFrame(ITEMS | {"x": pick("a", "b", "c", None), "size": pick(1.5, 20, None), "note": None})
+    assert read(table.to_csv(index=False, na_rep="NA") + ",,,,,\n1,,1,a,1.5,\n", wide=True).scales[
+        "x"
+    ].levels.tolist() == list("abc")
+
+
+def test_a_point_beside_decimal_commas_needs_the_decimal_mark(read):
+    content = "a;b;c\n1,5;950;1\n2,5;1.200;2\n0,5;800;3\n"
+    with pytest.raises(InputError, match=r"line 3.*may mark decimals or thousands"):
+        read(content, wide=True)
+    assert read(content, wide=True, decimal=",").to_frame()["value"].max() == 1200
 
 
 def test_types_overrule(cli):

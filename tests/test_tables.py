@@ -1,6 +1,7 @@
 """Tables with a scale for each column: fitting, filling, imputing and reading them."""
 
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -143,6 +144,47 @@ def test_files_keep_all_but_their_blanks(cli, monkeypatch):
     given, filled = pd.read_csv("t.csv"), pd.read_csv("out.csv")
     assert filled.mask(given.isna()).astype(given.dtypes).equals(given)
     assert filled.isna().sum().to_dict() == dict.fromkeys(given, 0) | {"note": 100}
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "types"),
+    [
+        (["02134", "00501", "90210"], object, None),
+        (["1", "1,2", "2,3"], object, {"x": "unordered"}),
+        (["NA", "EU", "APAC"], object, None),
+        ([Decimal("0.41"), Decimal("17.30"), Decimal("2.05")], object, None),
+        ([pd.Interval(0, 1), pd.Interval(1, 2)], "category", None),
+        ([" a", "b ", "c"], "category", None),
+        ([0.5, 70.0, 3.0], "Sparse[float]", None),
+    ],
+)
+def test_fills_are_spelled_and_typed_like_their_column(values, dtype, types):
+    cells = pd.Series(np.resize(np.array([*values, np.nan], object), 120)).astype(dtype)
+    filled = qmc_dask.complete(GIVEN.iloc[:120, :7].assign(x=cells), types=types, **QUICK)["x"]
+    assert filled.dtype == cells.dtype
+    assert set(filled) == set(values)
+    assert filled[cells.notna()].tolist() == cells.dropna().tolist()
+
+
+def test_a_workbook_keeps_its_truth_values(cli):
+    GIVEN.iloc[:60, :7].assign(x=np.resize([True, False, None], 60)).to_excel("t.xlsx", index=False)
+    qmc_dask.complete("t.xlsx", "out.xlsx", **QUICK)
+    assert pd.read_excel("out.xlsx", engine="openpyxl")["x"].dtype == bool
+
+
+def test_what_is_not_filled_is_named():
+    with pytest.warns(UserWarning, match=r"left as they are, with any blanks: notes \(nothing\)"):
+        assert qmc_dask.complete(GIVEN.iloc[:, :5].assign(notes=np.nan), **QUICK)["notes"].isna().all()
+
+
+@pytest.mark.parametrize("width", [4, 10])
+def test_a_short_scale_with_one_trait_is_filled_as_well_as_by_the_rows_means(width):
+    """The columns' factors then differ by less than their moments' rounding."""
+    rng = np.random.default_rng(1)
+    whole = np.clip(np.round(3 + rng.normal(size=(300, 1)) + 0.6 * rng.normal(size=(300, width))), 1, 5)
+    given = pd.DataFrame(whole).mask(rng.random(whole.shape) < 0.15)
+    errors = qmc_dask.complete(given, expected=True) - whole, given.T.fillna(given.mean(axis=1)).T - whole
+    assert np.nansum(errors[0] ** 2) < 1.02 * np.nansum(errors[1] ** 2)
 
 
 def test_imputer_takes_any_table():

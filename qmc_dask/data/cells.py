@@ -64,6 +64,8 @@ def as_column(values: Any) -> Any:
         return as_column(pa.array(values))
     if isinstance(dtype := getattr(values, "dtype", None), np.dtype) and dtype.kind in "iuf":
         return np.asarray(values)
+    if getattr(getattr(dtype, "categories", None), "inferred_type", None) in ("interval", "period"):
+        values = getattr(values, "array", values).rename_categories(str)  # Arrow cannot spell them.
     try:
         array = pa.array(values, from_pandas=True)
         array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

@@ -26,6 +26,7 @@ class Census:
     counts: Array
     words: dict[str, Counter[str]]  # For a column that has any. Of more than `MAX_LEVELS`, only some.
     orders: dict[str, list[str]]  # The words of a column whose type gives their order.
+    has_empty_cells: bool = False
 
     @classmethod
     def of(cls, names: Array, numbers: Array, words: dict[str, Counter[str]], orders: dict[str, list[str]]) -> "Census":
@@ -63,7 +64,11 @@ class Census:
         columns = pairs.real.astype(np.intp)
         kept, are_complete = _kept(np.bincount(columns, minlength=len(names)), are_whole, are_complete)
         orders = {name: order for part in parts for name, order in part.orders.items()}
-        return cls(names, sizes, are_whole, are_complete, columns[kept], pairs.imag[kept], counts[kept], words, orders)
+        listing, has_empty_cells = (
+            (columns[kept], pairs.imag[kept], counts[kept]),
+            any(x.has_empty_cells for x in parts),
+        )
+        return cls(names, sizes, are_whole, are_complete, *listing, words, orders, has_empty_cells)
 
     @cached_property
     def starts(self) -> Array:

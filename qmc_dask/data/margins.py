@@ -111,15 +111,9 @@ class Facets(NamedTuple):
         )
 
     @property
-    def chances(self) -> Array:
-        """Of each level, within its facet."""
-        below = np.vectorize(NormalDist().cdf)
-        return below(self.upper) - below(self.lower)
-
-    @property
-    def mean_scores(self) -> Array:
-        """Of each level."""
-        return (np.exp(-0.5 * self.lower**2) - np.exp(-0.5 * self.upper**2)) / np.sqrt(2 * np.pi) / self.chances
+    def middles(self) -> Array:
+        """Of each level's interval."""
+        return (self.lower.clip(-4, 4) + self.upper.clip(-4, 4)) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,8 +144,8 @@ class Margins:
 
     @cached_property
     def levels(self) -> Levels:
-        """Those of `applied_to`, each of which stands for its mean score."""
-        return Levels(self.facets.mean_scores)
+        """Those of `applied_to`, each of which stands for a score."""
+        return Levels(self.facets.middles)
 
     @property
     def facet_names(self) -> list[str]:

@@ -1,20 +1,22 @@
 """The cells of a wide table's items as numbers: on one scale, on each one's own, or while those are unknown."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from qmc_dask.data.cells import BadCell, Coded, as_column
+from qmc_dask.data.cells import BadCell, Coded, as_column, matches
 from qmc_dask.data.census import Census
 from qmc_dask.data.triples import concatenate
 from qmc_dask.errors import MAX_LEVELS
 
-from .options import Options
+from .options import Options, folded
 from .values import code_on_scale, code_values, numbers_and_text
 
 
@@ -26,15 +28,19 @@ class Item(NamedTuple):
 
 def read_items(items: list[Item], options: Options) -> tuple[Coded, Census | None]:
     """Their columns end to end, with a census if the options ask for one."""
-    parts, words = [], dict[str, Counter[str]]()
-    for run in ([item] for item in items) if options.scales else _runs(items):
+    parts, words, n_words = [], dict[str, Counter[str]](), 0
+    labelled = {folded(str(name)) for name, scale in options.given_scales.items() if not scale.is_ordered}
+    for run in ([item] for item in items) if options.scales else _runs(items, labelled):
         with _naming_the_column(run, options):
             if options.scales:
                 parts.append(code_on_scale(run[0].cells, run[0].name, options))
             elif options.takes_census:
-                numbers, text = numbers_and_text(_joined(run), options)
+                numbers, text = numbers_and_text(_joined(run), options, folded(run[0].heading) in labelled)
                 parts.append(numbers)
-                words |= _words_of(run, text) if text else {}
+                if text:
+                    is_word = matches(text.distinct, ".")
+                    words |= _words_of(run, text, is_word)
+                    n_words += int(np.count_nonzero(is_word[text.codes]))
             else:
                 parts.append(code_values(_joined(run), options))
     values = concatenate(parts)
@@ -42,13 +48,19 @@ def read_items(items: list[Item], options: Options) -> tuple[Coded, Census | Non
         return values, None
     names = np.array([item.name for item in items], object)
     orders = {item.name: order for item in items if (order := _order_of(item.cells))}
-    return values, Census.of(names, values.decoded().reshape(len(items), -1), words, orders)
+    census = Census.of(names, values.decoded().reshape(len(items), -1), words, orders)
+    return values, replace(census, has_empty_cells=census.sizes.sum() + n_words < len(values.codes))
 
 
-def _runs(items: list[Item]) -> Iterator[list[Item]]:
+def _runs(items: list[Item], labelled: set[str]) -> Iterator[list[Item]]:
     """Neighbours of one type are read together, as there may be thousands."""
-    runs = groupby(items, lambda x: x.cells.type if isinstance(x.cells, pa.Array) else x.cells.dtype.str)
-    return (list(run) for _, run in runs)
+
+    def kind(item: Item) -> Any:
+        return item.cells.type if isinstance(item.cells, pa.Array) else item.cells.dtype.str, folded(
+            item.heading
+        ) in labelled
+
+    return (list(run) for _, run in groupby(items, kind))
 
 
 def _joined(run: list[Item]) -> Any:
@@ -56,8 +68,8 @@ def _joined(run: list[Item]) -> Any:
     return as_column(pa.chunked_array(columns)) if isinstance(columns[0], pa.Array) else np.concatenate(columns)
 
 
-def _words_of(run: list[Item], text: Coded) -> dict[str, Counter[str]]:
-    found, is_word = {}, np.not_equal(text.distinct.to_numpy(zero_copy_only=False), "")
+def _words_of(run: list[Item], text: Coded, is_word: np.ndarray) -> dict[str, Counter[str]]:
+    found = {}
     for item, codes in zip(run, text.codes.reshape(len(run), -1), strict=True):
         distinct, counts = np.unique(codes[is_word[codes]], return_counts=True)
         words = Counter[str]()
@@ -81,4 +93,7 @@ def _naming_the_column(run: list[Item], options: Options) -> Iterator[None]:
         column, line = divmod(fault.position, max(len(run[0].cells), 1))
         heading = run[column].heading
         advice = f". If that column is not an item, give {options.advise('drop', [heading])}"
+        if options.scales and "not a number" in fault.reason:
+            typed = shlex.quote(f"{heading}=unordered")
+            advice = f". If it is an answer, give --types {typed}, or list the levels there{advice}"
         raise BadCell(line, f"in column {heading!r}, {fault.reason}" + ("" if options.refused else advice)) from None

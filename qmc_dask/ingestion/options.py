@@ -6,7 +6,7 @@ import re
 import shlex
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +28,11 @@ KEYWORDS = OF_SOME_SOURCES | {"levels", "missing", "as_is"}
 def folded(text: str) -> str:
     """Text as it is compared: in any letter case, and however its accents are encoded."""
     return unicodedata.normalize("NFC", text).casefold()
+
+
+def loosely(word: str) -> str:
+    """An answer as it is compared, if it is not found as `folded`: in any width too, and without a final stop."""
+    return folded(unicodedata.normalize("NFKC", word)).rstrip(". ") or word
 
 
 def spelled(value: float) -> str:
@@ -90,7 +95,7 @@ class Options:
     wide: bool = False
     items: str | Sequence[str | int] | None = None
     drop: str | Sequence[str | int] | None = None
-    levels: str | Sequence[Any] | np.ndarray | None = None
+    levels: str | Sequence[Any] | np.ndarray | Levels | None = None
     missing: str | float | Sequence[Any] | None = None
     separator: str | None = None
     decimal: str | None = None
@@ -149,6 +154,8 @@ class Options:
     @cached_property
     def declared(self) -> Levels:
         """The levels given, as numbers if all are, and otherwise as words."""
+        if isinstance(self.levels, Levels):  # A column's own, whose words may look like numbers.
+            return replace(self.levels, declared=True)
         words = _words(self.levels)
         numbers = [number(word) for word in words]
         return Levels.of(words if None in numbers else numbers, declared=self.levels is not None)
@@ -159,6 +166,18 @@ class Options:
         named = self.declared.tolist() if self.declared.are_words else []
         levels = {folded(word): float(level) for level, word in enumerate(named)}
         return dict.fromkeys(BLANKS, math.nan) | levels | dict.fromkeys(map(folded, _words(self.missing)), math.nan)
+
+    @cached_property
+    def _loose_levels(self) -> dict[str, float]:
+        return {loosely(word): self.meanings[folded(word)] for word in self.declared.tolist() if isinstance(word, str)}
+
+    def meaning(self, cell: str) -> float:
+        """Of a cell that is not a plain number. Infinity marks one that has none."""
+        if folded(cell) in self.meanings:
+            return self.meanings[folded(cell)]
+        if self.declared.are_words:
+            return self._loose_levels.get(loosely(cell), math.inf)
+        return math.inf if (value := number(cell)) is None else value
 
     @cached_property
     def missing_numbers(self) -> list[float]:

@@ -18,8 +18,9 @@ from .checks.ranges import check_codes, share_a_scale, usual_levels
 from .layout.names import ends_in_id, names_ids
 from .layout.roles import find_column
 from .layout.table import Layout
-from .options import Options, folded, spelled
+from .options import Options, folded, loosely, spelled
 from .orders import known_order
+from .values import DOUBTFUL, PADDED
 
 MOST_CATEGORIES = 64  # Unless `types` says that they are categories. Each takes a score of its own.
 LEAST_FOR_IDS = 50  # Numbers. Fewer may run on without a gap by chance.
@@ -31,7 +32,7 @@ def recognised(census: Census, layout: Layout, options: Options) -> Options:
     """The options by which the table is to be read. They are those given if it is all numbers on one scale."""
     headings = dict(zip(layout.item_names, (layout.names[k] for k in layout.items), strict=True))
     given, found = _given(layout, options), dict[str, Scale | str]()
-    words = {name: merged for name, seen in census.words.items() if (merged := _merged(seen, census, name))}
+    words = _answers(census)
     may_be_ids = options.items is None and 2 * sum(map(ends_in_id, census.names)) < len(census.names)
     for j, name in enumerate(census.names):
         if name in given:
@@ -70,15 +71,29 @@ def _given(layout: Layout, options: Options) -> dict[str, Scale]:
     return given
 
 
-def _merged(seen: Counter[str], census: Census, name: str) -> Counter[str]:
-    """In each word's commonest spelling. "None" is a blank beside numbers, or in an order that has no place for it."""
+def _answers(census: Census) -> dict[str, Counter[str]]:
+    """The words of each column that has any, in their commonest spellings and without those that mean no answer.
+
+    "NA" and "None" mean none if they stand among numbers anywhere. Otherwise they are answers if the table has empty
+    cells for its blanks. Without those only "None" is, unless the other words have an order with no place for it.
+    """
+    merged = {name: _merged(seen) for name, seen in census.words.items()}
+    plain = {name: [word for word in words if folded(word) not in DOUBTFUL] for name, words in merged.items()}
+    blanks = {folded(word) for name, words in merged.items() if not plain[name] for word in words}
+    answers = {}
+    for name, words in merged.items():
+        in_order = known_order(plain[name]) and not known_order(list(words))
+        doubted = blanks if census.has_empty_cells else blanks | (DOUBTFUL if in_order else DOUBTFUL - {"none"})
+        doubted = doubted - set(map(folded, census.orders.get(name, ())))
+        if kept := Counter({word: count for word, count in words.items() if folded(word) not in doubted}):
+            answers[name] = kept
+    return answers
+
+
+def _merged(seen: Counter[str]) -> Counter[str]:
     spellings, merged = dict[str, str](), Counter[str]()
     for word, count in seen.most_common():
-        merged[spellings.setdefault(folded(word), word)] += count
-    others = [word for word in merged if folded(word) != "none"]
-    is_blank = not others or (len(others) > 1 and known_order(others) and not known_order(list(merged)))
-    if is_blank and not any(folded(word) == "none" for word in census.orders.get(name, ())):
-        return Counter({word: merged[word] for word in others})
+        merged[spellings.setdefault(loosely(word), word)] += count
     return merged
 
 
@@ -99,7 +114,10 @@ def _of_words(census: Census, j: int, words: Counter[str]) -> Scale | str:
     """Or what the column holds, if it is to be left alone."""
     if order := census.orders.get(census.names[j]):
         return _ordered(order) if 2 <= len(order) <= MAX_LEVELS else "text"
-    if words.total() <= census.sizes[j]:  # Its words will be refused, each with its line.
+    are_codes = any(re.match(PADDED, word) for word in words)
+    if are_codes and not census.are_complete[j]:
+        return "codes"
+    if words.total() <= census.sizes[j] and not are_codes:  # Its words will be refused, each with its line.
         return _of_numbers(census, j)
     if all(map(_TIME.match, words)):
         return "dates"
@@ -108,8 +126,9 @@ def _of_words(census: Census, j: int, words: Counter[str]) -> Scale | str:
         return "one word"
     if order := known_order(categories):
         return _ordered(order)
-    if len(categories) > MOST_CATEGORIES or 2 * len(categories) > max(words.total(), 4) or max(words.values()) == 1:
-        return "text"
+    size = words.total() + census.sizes[j]
+    if len(categories) > MOST_CATEGORIES or 2 * len(categories) > max(size, 4) or len(categories) == size:
+        return "codes" if are_codes else "text"
     return _ordered(categories) if len(categories) == 2 else Scale("unordered", Levels.of(categories))
 
 
@@ -166,5 +185,5 @@ def _shared_words(census: Census, fitted: np.ndarray, words: dict[str, Counter[s
     names = [name for name in census.names[fitted] if name in words]
     if orders := {tuple(census.orders.get(name, ())) for name in names} - {()}:
         return list(*orders) if len(orders) == 1 and all(name in census.orders for name in names) else None
-    spellings = {folded(word): word for name in names for word in words[name]}
+    spellings = {loosely(word): word for name in names for word in words[name]}
     return known_order(list(spellings.values())) if len(spellings) > 1 else None

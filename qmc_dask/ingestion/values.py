@@ -15,9 +15,11 @@ from qmc_dask.errors import MAX_LEVELS, InputError
 from qmc_dask.kernels import assembly
 from qmc_dask.kernels.block import group
 
-from .options import Options, folded, number
+from .options import Options, folded
 
 MAX_LISTED = 12  # Words that a message offers as levels.
+DOUBTFUL = frozenset(["na", "n/a", "none"])  # These blanks may also be answers.
+PADDED = "^0[0-9]{2,}$"
 _INFINITY = "(?i:inf|infinity|∞)$"
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
@@ -80,7 +82,7 @@ def code_on_scale(values: Any, name: Any, options: Options) -> Coded:
         raise BadCell(0, f"no scale is known for {str(name)!r}, as it was not among the columns that were fitted")
     scale = options.scales[name]
     is_closed = scale.levels.declared or not scale.has_mean  # Otherwise new data may have numbers between the old.
-    return code_values(values, replace(options, types=None, levels=scale.levels.values if is_closed else None))
+    return code_values(values, replace(options, types=None, levels=scale.levels if is_closed else None))
 
 
 def code_by_column(column_ids: Coded, values: Any, options: Options) -> Coded:
@@ -120,15 +122,18 @@ def _ends(cells: Any, if_blank: float, options: Options) -> np.ndarray:
     return np.select([signs > 0, signs < 0, np.isnan(numbers)], [np.inf, -np.inf, if_blank], numbers)
 
 
-def numbers_and_text(column: Any, options: Options) -> tuple[Coded, Coded | None]:
-    """As `code_values`, but a word is NaN too. If there are any, the column's text comes beside, with only them."""
+def numbers_and_text(column: Any, options: Options, are_labels: bool = False) -> tuple[Coded, Coded | None]:
+    """As `code_values`, but a word is NaN too. If there are any, the column's text comes beside, with only them.
+
+    Words include what may or may not be a blank, and digits that a number would not keep, as in a postal code.
+    """
     if isinstance(column, np.ndarray) or _holds_numbers(getattr(column.type, "value_type", column.type)):
         return code_values(column, options), None
-    text = code_text(column)
-    numbers = _numbers_in(text, options)
-    is_word = numbers == np.inf
-    # Among words, "None" may well be an answer.
-    is_word |= matches(text.distinct, "(?i)^none$") & ("none" not in map(folded, options.selection("missing")))
+    text = code_text(column.view(pa.timestamp(column.type.unit)) if pa.types.is_duration(column.type) else column)
+    numbers = _numbers_in(text, options, are_labels)
+    named = set(map(folded, options.selection("missing")))
+    is_word = (numbers == np.inf) | matches(text.distinct, f"(?i)^({'|'.join(DOUBTFUL - named) or '$.'})$")
+    is_word |= ~np.isnan(numbers) & matches(text.distinct, PADDED)
     words = Coded(text.codes, pc.if_else(pa.array(is_word), text.distinct, "")) if is_word.any() else None
     return _checked(Coded(text.codes, np.where(is_word, np.nan, numbers)), options), words
 
@@ -156,15 +161,17 @@ def _code_numbers(column: np.ndarray) -> Coded:
     return Coded(codes, distinct + 0.0)  # A copy in floats, in which −0 has become 0.
 
 
-def _numbers_in(text: Coded, options: Options) -> np.ndarray:
+def _numbers_in(text: Coded, options: Options, are_labels: bool = False) -> np.ndarray:
     """The distinct strings as numbers, or infinity for none. Arrow takes the plain ones, which may be millions."""
     cells, are_words = text.distinct, options.declared.are_words
-    cells = cells if are_words else _with_points(text, options.decimal)
+    cells = cells if are_words or are_labels else _with_points(text, options.decimal)
     is_plain = pc.match_substring_regex(cells, "^$." if are_words else _NUMBER)
     plain, values = to_numpy(is_plain), np.empty(len(cells))
     values[plain] = to_numpy(cells.filter(is_plain).cast(pa.float64()))
     others = text.distinct.filter(pc.invert(is_plain)).to_pylist()
-    values[~plain] = [_meaning(cell, options) for cell in others]
+    values[~plain] = [options.meaning(cell) for cell in others]
+    if are_labels:  # As in 1,3 for two answers that were ticked.
+        values[matches(cells, ",") & ~np.isnan(values)] = np.inf
     if not are_words:
         values[np.isin(values, options.missing_numbers)] = np.nan
     return values + 0.0
@@ -193,15 +200,13 @@ def _with_points(text: Coded, decimal: str | None) -> Any:
             cells = pc.replace_substring(cells, group, "")
         elif (grouped == marked).all():
             text.refuse(grouped, "the comma in {} may mark decimals or thousands; say which with --decimal")
+        elif matches(cells, "^[+-]?[0-9]+,[0-9]+$").any():
+            pointed, by_thousands = (
+                matches(cells, f"^[+-]?{x}$") for x in (r"[0-9.]*\.[0-9]+", r"[1-9][0-9]{0,2}\.[0-9]{3}")
+            )
+            if (pointed == by_thousands).all():
+                text.refuse(pointed, "the point in {} may mark decimals or thousands; say which with --decimal")
     return pc.replace_substring(cells, ",", ".")
-
-
-def _meaning(cell: str, options: Options) -> float:
-    """A cell that is not a plain number. Infinity marks one that has no meaning."""
-    if folded(cell) in options.meanings:
-        return options.meanings[folded(cell)]
-    value = None if options.declared.are_words else number(cell)
-    return np.inf if value is None else value
 
 
 def check_lengths(columns: tuple[Any, ...]) -> int:

@@ -167,7 +167,7 @@ def draw(
     others: Array,
     scales: Array | None,
     seed: int,
-    overshoot: float = 0.0,
+    overshoot: float,
 ) -> None:
     """Replace the factors and scales of `own` by a draw given the other side's factors and any scales.
 

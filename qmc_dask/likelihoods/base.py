@@ -22,13 +22,6 @@ from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
 
 
-class Spread(NamedTuple):
-    """Of all the values, as `Likelihood.standardised` has it."""
-
-    mean: float
-    deviation: float
-
-
 class Misses(NamedTuple):
     """How a forecast fared on each entry."""
 
@@ -175,14 +168,6 @@ class Likelihood:
     def _terms(self, block: Block, link: Link, scores: Array, inverse_noise: Array) -> Any:
         return links.threshold_terms(block, link, scores, inverse_noise)
 
-    def as_numbers(self, block: Block, spread: Spread) -> Block:
-        """With a number or a level for each entry, for the biases that a fit is compared with."""
-        return block
-
-    def expected_numbers(self, block: Block, forecast: Forecast, spread: Spread) -> Array:
-        """What the forecast expects of those."""
-        return forecast.mean()
-
     def refined(self, link: Link, terms: Any) -> Link:
         """With edges, or tails, that suit the terms better."""
         return link
@@ -194,6 +179,10 @@ class Likelihood:
     def drawn(self, link: Link, terms: Any, n: int, rng: np.random.Generator) -> Link:
         """A draw of whatever is learned, given the terms of all n observations."""
         raise NotImplementedError
+
+    def anchored(self, link: Link, mean_square_score: float) -> Link:
+        """With what keeps the scores' scale from drifting, where the observations barely fix it."""
+        return link
 
     def recentred(self, link: Link, shift: float) -> Link | None:
         """The link under which scores that are lower by `shift` mean the same, or None if what was given forbids it."""

@@ -13,11 +13,10 @@ from qmc_dask.data.observations import Observations
 from qmc_dask.data.recoding import Recoding
 from qmc_dask.data.survey import Survey
 from qmc_dask.kernels import links
-from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.vectors import Array
 
-from .base import Forecast, Misses, Spread
+from .base import Misses
 from .interval import Interval
 from .ordinal import OrdinalForecast
 
@@ -49,15 +48,8 @@ class Copula(Interval):
         assert self.margins
         return Link(self.kind, self.margins.facets.lower, self.margins.facets.upper), 0.0
 
-    def as_numbers(self, block: Block, spread: Spread) -> Block:
-        return block
-
-    def expected_numbers(self, block: Block, forecast: Forecast, spread: Spread) -> Array:
-        """A level's mean score follows the true one by the share of the variance that its facet's levels reveal."""
-        assert self.margins
-        facets = self.margins.facets
-        revealed = np.bincount(facets.of_level, facets.chances * facets.mean_scores**2)
-        return revealed[facets.of_level[block.levels]] * forecast.scores
+    def anchored(self, link: Link, mean_square_score: float) -> Link:
+        return link
 
 
 @dataclass(frozen=True)

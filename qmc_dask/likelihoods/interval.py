@@ -15,12 +15,13 @@ from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link, NoiseTerms
 from qmc_dask.kernels.vectors import Array
 
-from .base import Forecast, Misses, Spread
+from .base import Forecast, Misses
 from .gaussian import Gaussian, GaussianForecast
 
 LONGEST_STEP = 0.3  # In the log of the noise.
+MOST_VARIANCE, MOST_PULL, LEAST_PULLED_NOISE = 1.1, 1.2, 0.1
 SPREAD_STEPS = 25
-WIDEST = 30  # Times the deviation of the intervals' middles: the most that the values' is taken to be.
+WIDEST = 30  # Times the least deviation that the intervals allow: the most that the values' is taken to be.
 
 
 class IntervalForecast(GaussianForecast):
@@ -66,15 +67,21 @@ class Interval(Gaussian):
 
     def standardised(self, data: Observations, survey: Callable[[], Survey]) -> Observations:
         """With the normal distribution that makes the intervals likeliest."""
-        sample, first = _as_row(survey().intervals), data.tally.deviation or abs(data.tally.mean) or 1.0
-        spread = Spread(data.tally.mean, first)
+        sample = survey().intervals
+        ends = np.append(sample.real, sample.imag)
+        mean = float(np.median(ends[np.isfinite(ends)]))
+        distances = np.clip(mean, sample.real, sample.imag) - mean  # An end that is far off then counts for nothing.
+        if not distances.any():  # As with a single threshold, which tells nothing of the unit.
+            return replace(
+                data, tally=data.tally._replace(mean=mean, deviation=_half_width(sample) or 2 * (self.sigma or 0.5))
+            )
+        deviation = first = math.sqrt(np.mean(distances**2))
         for _ in range(SPREAD_STEPS):
-            slopes, curvatures = _slopes(sample, spread)
-            shift = np.clip(slopes.sum() / max(curvatures.sum(), 1e-30), -1, 1)
+            slopes, curvatures = _slopes(sample, mean, deviation)
+            mean += deviation * float(np.clip(slopes.sum() / max(curvatures.sum(), 1e-30), -1, 1))
             growth = np.sum(slopes**2 - curvatures) / (1 + np.sum((slopes**2 - curvatures) ** 2))
-            deviation = spread.deviation * math.exp(np.clip(growth, -LONGEST_STEP, LONGEST_STEP))
-            spread = Spread(float(spread.mean + shift * spread.deviation), min(deviation, WIDEST * first))
-        return replace(data, tally=data.tally._replace(mean=spread.mean, deviation=spread.deviation))
+            deviation = min(deviation * math.exp(np.clip(growth, -LONGEST_STEP, LONGEST_STEP)), WIDEST * first)
+        return replace(data, tally=data.tally._replace(mean=mean, deviation=deviation))
 
     def log_normaliser(self, inverse_noise: Array) -> Array:
         return np.zeros_like(inverse_noise)
@@ -90,20 +97,23 @@ class Interval(Gaussian):
         step = terms.slope / information + rng.standard_normal() / math.sqrt(information)
         return link._replace(inverse_noise=link.inverse_noise / math.exp(np.clip(step, -LONGEST_STEP, LONGEST_STEP)))
 
-    def as_numbers(self, block: Block, spread: Spread) -> Block:
-        """The mean within each interval, if nothing else were known."""
-        return block.with_observed(spread.mean + spread.deviation * _slopes(block, spread)[0])
+    def anchored(self, link: Link, mean_square_score: float) -> Link:
+        """With one threshold for each sensor, scores and noise could grow together, and the biases make up for it.
 
-    def expected_numbers(self, block: Block, forecast: Forecast, spread: Spread) -> Array:
-        """They follow the values by the share of the variance that the intervals reveal."""
-        return spread.mean + _slopes(block, spread)[1].sum() / max(block.size, 1) * (forecast.mean() - spread.mean)
-
-
-def _as_row(observed: Array) -> Block:
-    return Block.of(0, np.array([0, len(observed)]), np.zeros(len(observed), np.uint32), observed)
+        But their total variance is known to be 1. So the noise shrinks while they exceed that, and the scores follow.
+        """
+        excess = (mean_square_score + link.inverse_noise**-2) / MOST_VARIANCE
+        wanted = min(link.inverse_noise * min(math.sqrt(excess), MOST_PULL), 1 / LEAST_PULLED_NOISE)
+        return link._replace(inverse_noise=max(link.inverse_noise, wanted)) if self.learns_noise else link
 
 
-def _slopes(block: Block, spread: Spread) -> tuple[Array, Array]:
+def _half_width(observed: Array) -> float:
+    """The usual one, of the intervals that are closed."""
+    widths = observed.imag - observed.real
+    return float(np.median(widths[widths < np.inf])) / 2 if (widths < np.inf).any() else 0.0
+
+
+def _slopes(observed: Array, mean: float, deviation: float) -> tuple[Array, Array]:
     """With the curvatures, where every score is the mean and the noise is the whole deviation."""
-    link = Link(links.INTERVAL, np.empty(0), np.empty(0), *spread)
-    return links.slopes(block.without_weights(), link, np.zeros(block.size))
+    block = Block.of(0, np.array([0, len(observed)]), np.zeros(len(observed), np.uint32), observed)
+    return links.slopes(block, Link(links.INTERVAL, np.empty(0), np.empty(0), mean, deviation), np.zeros(len(observed)))

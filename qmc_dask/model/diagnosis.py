@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qmc_dask.data.triples import Triples
-from qmc_dask.factors import Factors
 from qmc_dask.ingestion import readers
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Forecast
 from qmc_dask.parallel.records import add
 from qmc_dask.parallel.runners import Runner
+from qmc_dask.solvers.additive import Additive
 
 from . import summaries
-from .loadings import moments
 from .matrix import CompletedMatrix, Entries
 
 BINS = 10
@@ -36,30 +35,9 @@ class Diagnosis(NamedTuple):
         return math.sqrt(squares / entries)
 
 
-class Additive(NamedTuple):
-    """The model without its interactions, which join the noise: each side only meets the other's mean."""
-
-    row_mean: Array
-    column_mean: Array
-    variance: float
-
-    @classmethod
-    def of(cls, factors: Factors) -> "Additive":
-        sides = map(summaries.sampled, (factors.rows, factors.columns))
-        (row_mean, rows), (column_mean, columns) = (moments(x, factors.lanes, x.counts[:-1]) for x in sides)
-        return cls(row_mean, column_mean, float(np.vdot(rows, columns)))
-
-    def forecast(self, entries: Entries) -> Forecast:
-        factors = entries.factors
-        scores = (factors.rows.means[entries.rows, : factors.lanes] - self.row_mean) @ self.column_mean
-        scores += factors.columns.means[entries.columns, : factors.lanes] @ self.row_mean + factors.offset
-        inverse_noise = factors.link.predictive_inverse_noise(np.ones(len(scores)), np.full(len(scores), self.variance))
-        return replace(entries.forecast(), scores=scores, inverse_noise=inverse_noise)
-
-
 def diagnose(matrix: CompletedMatrix, data: Any, **options: Any) -> Diagnosis:
     """In a table, rows have no biases that mean anything, so both baselines are the column's own."""
-    additive = None if matrix.scales else Additive.of(matrix.base)
+    additive = None if matrix.scales else Additive.of(*map(summaries.moments, (matrix.base.rows, matrix.base.columns)))
     return reduce(add, readers.stream(data, matrix.reading(options), Runner(), partial(_of_piece, matrix, additive)))
 
 
@@ -75,13 +53,21 @@ def _of_piece(matrix: CompletedMatrix, additive: Additive | None, triples: Tripl
         own[some] = forecast.misses(observed[some]).residuals ** 2
         counts[:, some] = batch.factors.rows.counts[batch.rows], batch.factors.columns.counts[batch.columns]
         if additive:
-            of_biases[some] = additive.forecast(batch).misses(observed[some]).residuals ** 2
+            of_biases[some] = _of_biases(additive, batch, forecast).misses(observed[some]).residuals ** 2
         for level, chances in enumerate(forecast.probabilities().T if matrix.levels else ()):
             bins = (chances * BINS).astype(int).clip(0, BINS - 1)
             calibration[:, level] += _sums(bins, BINS, chances, observed[some] == level)
     octaves = np.log2(counts + 1).astype(int).clip(0, OCTAVES - 1)
     by_count = np.array([_sums(side, OCTAVES, own, of_biases) for side in octaves])
     return Diagnosis(calibration, by_count, _sums(columns, len(matrix.columns) + 1, own, of_column))
+
+
+def _of_biases(additive: Additive, entries: Entries, forecast: Forecast) -> Forecast:
+    factors, ones = entries.factors, np.ones(len(entries.rows))
+    scores = additive.scores(factors.rows.means[entries.rows], factors.columns.means[entries.columns]) + factors.offset
+    return replace(
+        forecast, scores=scores, inverse_noise=factors.link.predictive_inverse_noise(ones, additive.variance * ones)
+    )
 
 
 def _sums(bins: Array, size: int, first: Array, second: Array) -> Array:

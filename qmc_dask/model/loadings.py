@@ -27,13 +27,13 @@ class Analysis(NamedTuple):
 
     @classmethod
     def of(cls, factors: Factors, count: int | None, rotate: bool) -> "Analysis":
-        rows, link = summaries.sampled(factors.rows), factors.link
-        mean, covariance = moments(rows, factors.lanes, np.sign(rows.counts[:-1]))
+        rows, link, lanes = summaries.moments(factors.rows, by_count=False), factors.link, slice(factors.lanes)
+        mean, covariance = rows.mean[lanes], rows.covariance[lanes, lanes]
         variances, axes = np.linalg.eigh(covariance)
         is_used = variances > 1e-9 * variances[-1]
         deviations, axes = np.sqrt(variances[is_used]), axes[:, is_used]
 
-        columns = np.asarray(factors.columns.means)[:-1, : factors.lanes].astype(float)
+        columns = np.asarray(factors.columns.means)[:-1, lanes].astype(float)
         raw, noise = columns @ axes * deviations, link.noise_deviation / np.asarray(factors.columns.scales)[:-1]
         totals = np.sqrt(np.square(raw).sum(axis=1) + noise**2)
         _, strengths, principal = np.linalg.svd(raw / totals[:, None], full_matrices=False)
@@ -51,14 +51,6 @@ class Analysis(NamedTuple):
 
     def scores(self, rows: Side) -> Array:
         return (np.asarray(rows.means)[:-1, : len(self.mean)] - self.mean) @ self.to_scores
-
-
-def moments(side: Side, lanes: int, weights: Array) -> tuple[Array, Array]:
-    """The mean and the covariance of a side's true factors."""
-    means, shares = side.means[:-1, :lanes].astype(float), weights / weights.sum(dtype=float)
-    centred = means - shares @ means
-    uncertainty = 0 if side.variances is None else np.diag(shares @ side.variances[:-1, :lanes])
-    return shares @ means, (centred * shares[:, None]).T @ centred + uncertainty
 
 
 def _count(explained: Array, given: int | None) -> int:

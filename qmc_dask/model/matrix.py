@@ -173,7 +173,7 @@ def _held(side: Side, indices: Array) -> tuple[Side, Array]:
 
 def reading_with(levels: Levels) -> Options:
     """Options for data on a model's scale, which leaves no value in doubt."""
-    return Options(levels=levels.values_or_none, as_is=True)
+    return Options(levels=levels if levels.are_words else levels.values_or_none, as_is=True)
 
 
 def as_observed(values: Coded, levels: Levels) -> Array:

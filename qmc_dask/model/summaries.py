@@ -6,6 +6,7 @@ import numpy as np
 
 from qmc_dask.factors import Factors, Side, Tall
 from qmc_dask.kernels.vectors import Array
+from qmc_dask.solvers.additive import SideSums
 
 RUN, SAMPLED_RUNS = 2**15, 8  # Lines that are read at a time.
 SUPPORTED = 0.02  # The share of a dimension's variance that the data must have pinned down.
@@ -40,6 +41,13 @@ def lane_names(factors: Factors, width: int) -> list[str]:
     return [*(f"factor_{k}" for k in range(factors.rank)), *others][:width]
 
 
+def moments(side: Side, by_count: bool = True) -> SideSums:
+    """Of the ids that have entries, each once or else once for each."""
+    side = _sampled(side)
+    counts, variances = side.counts[:-1], None if side.variances is None else side.variances[:-1]
+    return SideSums.of(side.means[:-1], variances, counts if by_count else counts > 0)
+
+
 def spectrum(factors: Factors) -> Array:
     rows, columns = (_second_moment(side.means, factors.rank) for side in (factors.rows, factors.columns))
     return np.sqrt(np.sort(np.linalg.eigvals(rows @ columns).real)[::-1].clip(0)) * factors.link.unit
@@ -53,7 +61,7 @@ def _second_moment(means: Tall, rank: int) -> Array:
 
 def effective_rank(factors: Factors, diagnostics: dict[str, Any]) -> int:
     """Of a side that is in storage only a sample is read, so that a summary is quick."""
-    factors = factors._replace(rows=sampled(factors.rows), columns=sampled(factors.columns))
+    factors = factors._replace(rows=_sampled(factors.rows), columns=_sampled(factors.columns))
     if not factors.is_bayesian:
         values = spectrum(factors)
         return int(np.count_nonzero(values > 1e-6 * values[0]))
@@ -77,7 +85,7 @@ def _on_one_scale(side: Side) -> Side:
     return side._replace(means=side.means / magnitudes, variances=side.variances / magnitudes**2)
 
 
-def sampled(side: Side) -> Side:
+def _sampled(side: Side) -> Side:
     """In memory: all of it, or if it is in storage some runs of lines that end with the unknown id's."""
     if not side.is_lazy:
         return side

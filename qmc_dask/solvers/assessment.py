@@ -1,6 +1,7 @@
 """Whether a fit has learned anything: its leave-one-out error beside that of the mean plus a bias for each id.
 
-Both are on the same sample, of the values as the solver was given them, times any magnitudes.
+Both are on the same sample, of the values as the solver was given them, times any magnitudes. Intervals have no values
+to fit biases to, so theirs are the fit's own; and in a table the rival is each column's own distribution.
 """
 
 import math
@@ -16,28 +17,30 @@ from qmc_dask.kernels import links, products
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import Posterior
 from qmc_dask.kernels.vectors import Array
-from qmc_dask.likelihoods.base import Likelihood, Spread
 from qmc_dask.likelihoods.choice import family_of
+from qmc_dask.likelihoods.interval import IntervalForecast
 from qmc_dask.parallel.blocks import Blocks, zipped
 from qmc_dask.parallel.exchange import Exchange
 
+from .additive import Additive, SideSums
 from .biases import Biases, are_alone, fit_biases, left_out_errors
 from .problem import Pass, Problem
 from .samples import Place, Sample, Scores
 
 MOST_LEVERAGE = 0.9
 MOST_SAMPLED_LEVERAGE = 0.6  # Variances from draws are noisy.
+MOST_LEVERAGE_IN_TABLE = 0.5  # Diagonal variances are far too large where a few columns fix each other.
 FURTHEST = 10  # Deviations of the values. In the verdict no error counts for more, or one outlier could decide it.
 SIGNIFICANT = 2.0  # Standard errors of the gain.
 LEAST_GAIN = 0.004  # Of the squared error. The estimates are not more exact than this.
 
 
 class _Shared(NamedTuple):
-    likelihood: Likelihood
     link: Link
     most_leverage: float
     levels: Levels
-    spread: Spread
+    mean: float
+    deviation: float
 
 
 class _Sums(NamedTuple):
@@ -59,22 +62,69 @@ def against_biases(
         over = Pass(problem.blocks, Exchange.with_all(problem.blocks, problem.columns.layout))
         sample = problem.sample_of(over)
     rows, columns = _posteriors(problem, factors, sample, over.exchange)
-    scores = sample.view(_scores, rows, over.exchange.pull(columns), factors.offset)
+    met = over.exchange.pull(columns)
+    scores = sample.view(_scores, rows, met, factors.offset)
     if moments:
         scores = scores.view(_with_moments, problem.sample_places, moments)
+    most_leverage = MOST_SAMPLED_LEVERAGE if moments else MOST_LEVERAGE
+    if problem.data.labels.is_table:
+        return _of_intervals(
+            sample, scores, 0.0, 1.0, factors.link, MOST_SAMPLED_LEVERAGE if moments else MOST_LEVERAGE_IN_TABLE
+        )
+    if problem.data.labels.are_intervals:
+        additive = Additive.of(*sample.sum(_sampled_moments, rows, met))
+        of_biases = sample.view(_additive_scores, rows, met, additive, factors.offset)
+        inverse_noise = float(factors.link.predictive_inverse_noise(np.ones(()), np.array(additive.variance)))
+        return _of_intervals(sample, scores, of_biases, inverse_noise, factors.link, most_leverage)
     sizes: Blocks[Array] | float = 1.0
     if magnitudes:
         pulled = over.exchange.pull(problem.spread(problem.columns, magnitudes.short))
         sizes = sample.view(_sizes, problem.spread(problem.rows, magnitudes.long), pulled)
     row_biases, column_biases = fit_biases(problem, over)
-    most_leverage, levels = MOST_SAMPLED_LEVERAGE if moments else MOST_LEVERAGE, problem.data.labels.levels
-    shared = _Shared(problem.likelihood, factors.link, most_leverage, levels, problem.spread_of_values)
+    tally = problem.data.tally
+    shared = _Shared(factors.link, most_leverage, problem.data.labels.levels, tally.mean, tally.deviation)
     sums = sample.sum(_errors, scores, sizes, row_biases, over.exchange.pull(column_biases), shared)
     rival = 1 + int(sums.limited[1:].argmin())  # Gross outliers can make the biases worse than none.
     own, baseline = np.sqrt(sums.squares[[0, rival]] / sums.weight).tolist()
     gain = sums.limited[rival] - sums.limited[0]
     beats = gain > max(SIGNIFICANT * math.sqrt(sums.squared_gains[rival]), LEAST_GAIN * sums.limited[rival])
     return {"leave_one_out_rmse": own, "biases_rmse": baseline, "beats_biases": bool(beats)}
+
+
+def _of_intervals(
+    sample: Blocks[Sample], scores: Blocks[Scores], of_biases: Blocks[Array] | float, inverse_noise: float,
+    link: Link, most_leverage: float,
+) -> dict[str, Any]:  # fmt: skip
+    """The biases' scores and inverse noise are given. Errors are distances to the intervals, and log-losses decide."""
+    weight, squares, gain, squared_gain = sample.sum(
+        _interval_errors, scores, of_biases, inverse_noise, link, most_leverage
+    )
+    own, baseline = np.sqrt(squares / weight).tolist()
+    beats = gain > max(SIGNIFICANT * math.sqrt(squared_gain), LEAST_GAIN / 2 * weight)
+    return {"leave_one_out_rmse": own, "biases_rmse": baseline, "beats_biases": bool(beats)}
+
+
+def _interval_errors(
+    sample: Sample, scores: Scores, of_biases: Array | float, inverse_noise: float, link: Link, most_leverage: float
+) -> tuple[float, Array, float, float]:
+    ones, weights = np.ones(sample.block.size), sample.weights.astype(float)
+    both = sample.left_out(link, scores, most_leverage), (of_biases * ones, inverse_noise * ones)
+    own, baseline = (IntervalForecast(link, Levels(), *x).misses(sample.block.observed) for x in both)
+    gains = weights * (baseline.log_losses - own.log_losses).clip(-(FURTHEST**2) / 2, FURTHEST**2 / 2)
+    squares = np.square([own.residuals, baseline.residuals]) @ weights
+    return float(weights.sum()), squares, float(gains.sum()), float(gains @ gains)
+
+
+def _sampled_moments(sample: Sample, rows: Posterior, columns: Posterior) -> tuple[SideSums, SideSums]:
+    i, j = sample.block.rows, sample.block.columns
+    return (
+        SideSums.of(rows.means[i], rows.variances[i], sample.weights),
+        SideSums.of(columns.means[j], columns.variances[j], sample.weights),
+    )
+
+
+def _additive_scores(sample: Sample, rows: Posterior, columns: Posterior, additive: Additive, offset: float) -> Array:
+    return additive.scores(rows.means[sample.block.rows], columns.means[sample.block.columns]) + offset
 
 
 def _scores(sample: Sample, rows: Posterior, columns: Posterior, offset: float) -> Scores:
@@ -94,14 +144,12 @@ def _sizes(sample: Sample, rows: Array, columns: Array) -> Array:
 def _errors(
     sample: Sample, scores: Scores, sizes: Array | float, row_biases: Biases, column_biases: Biases, shared: _Shared
 ) -> _Sums:
-    likelihood, link, most_leverage, levels, spread = shared
-    mean, deviation = spread
-    values, weights = levels.numbers_in(likelihood.as_numbers(sample.block, spread)), sample.weights.astype(float)
+    link, most_leverage, levels, mean, deviation = shared
+    values, weights = levels.numbers_in(sample.block), sample.weights.astype(float)
     forecast = family_of(link, Recoding()).forecast(link, levels, *sample.left_out(link, scores, most_leverage))
     of_biases = left_out_errors(sample.block, values - mean, row_biases, column_biases)
     # Without its only entry an id is unknown, which no step from the fit can show. The biases' error has to do.
-    expected = likelihood.expected_numbers(sample.block, forecast, spread)
-    own = np.where(are_alone(sample.block, row_biases, column_biases), of_biases, values - expected)
+    own = np.where(are_alone(sample.block, row_biases, column_biases), of_biases, values - forecast.mean())
     squares = np.square([own, of_biases, values - mean])
     limited = np.minimum(squares, (FURTHEST * deviation) ** 2)
     gains = weights * (limited - limited[0])

@@ -42,10 +42,9 @@ class _Spread(NamedTuple):
 def fit_biases(problem: Problem, over: Pass) -> tuple[Blocks[Biases], Blocks[Biases]]:
     """By alternating means, each drawn towards zero as far as the method of moments says."""
     (blocks, exchange), tally, levels = over, problem.data.tally, problem.data.labels.levels
-    numbers = blocks.view(problem.likelihood.as_numbers, problem.spread_of_values)
     columns, shrinkages = problem.columns.view(_zeros), [FIRST_SHRINKAGE] * 2
     for _ in range(np.clip(BUDGET // problem.size, FEWEST_PASSES, MOST_PASSES)):
-        swept = numbers.view(_sweep, exchange.pull(columns.field("values")), levels, tally.mean, shrinkages[0])
+        swept = blocks.view(_sweep, exchange.pull(columns.field("values")), levels, tally.mean, shrinkages[0])
         rows, sums, of_rows = exchange.push(swept)
         get_of_rows = of_rows.first()
         columns, of_columns = sums.map_sum(_column_biases, shrinkages[1])

@@ -41,7 +41,7 @@ class Planner:
         least = state + (in_flight if data.stored else resident)
         room = runner.room(least, self._for_driver)
         if self.limit and state > HEADROOM * self.limit:
-            raise self._refusal(least / HEADROOM, f"the limit is {self.limit / 1e6:,.0f} MB")
+            raise self._refusal(least / HEADROOM, f"the limit is {self.limit / 1e6:,.6g} MB")
         if least > max(room.free, room.with_spilling):
             raise self._refusal(least, room.description)
         if spills := least > room.free:

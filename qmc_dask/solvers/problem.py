@@ -14,7 +14,7 @@ from qmc_dask.factors import Factors
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.random import derive
 from qmc_dask.kernels.vectors import Array
-from qmc_dask.likelihoods.base import Likelihood, Spread
+from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.parallel import storing
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.parallel.exchange import Exchange
@@ -90,10 +90,6 @@ class Problem:
     def size(self) -> int:
         """The number of observations."""
         return self.data.n_observations
-
-    @property
-    def spread_of_values(self) -> Spread:
-        return Spread(self.data.tally.mean, self.data.tally.deviation)
 
     @property
     def density(self) -> float:

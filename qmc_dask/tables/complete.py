@@ -45,9 +45,8 @@ def complete(
         raise InputError(
             "complete takes a file and where to write it, or else a pandas or Arrow table, which it returns."
         )
-    blanks = filler.data.n_rows * filler.data.n_columns - len(filler.data)
     say(
-        f"Filled {counted(blanks, 'blank')} with single best values. For an analysis, use impute.",
+        f"Filled {counted(filler.n_blanks, 'blank')} with single best values. For an analysis, use impute.",
         options.get("progress"),
     )
     return filled

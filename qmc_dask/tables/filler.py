@@ -1,5 +1,6 @@
 """Which cells of a wide table are blank, and what goes into them."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ from qmc_dask.data.chunks import load_chunk
 from qmc_dask.data.index import Index
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.observations import Observations
+from qmc_dask.display import brief
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Side
 from qmc_dask.fitting import fit
@@ -51,7 +53,13 @@ class Filler:
     @cached_property
     def data(self) -> Observations:
         runner, progress = Runner(self.fitting.get("threads")), self.fitting.get("progress")
-        return pipeline.read_for(runner, self.table, replace(self.reading, by_line=True), progress)
+        data = pipeline.read_for(runner, self.table, replace(self.reading, by_line=True), progress)
+        empty = dict.fromkeys(map(str, data.column_ids[self._are_left_empty(data)]), "nothing")
+        if named := [
+            f"{name} ({held})" for name, held in (data.labels.scales.left_alone | empty).items() if held != "ids"
+        ]:
+            warnings.warn(f"These columns are left as they are, with any blanks: {brief(named)[1:-1]}.", stacklevel=1)
+        return data
 
     def best(self, expected: bool) -> "Filling":
         """Fit the table, for each blank's best single value or else its mean."""
@@ -76,6 +84,10 @@ class Filler:
         others = {name: value for name, value in self.fitting.items() if name != "solver"}
         fit(self.data, solver=solver, path=Destination(None, draws=draws), **others)
 
+    @property
+    def n_blanks(self) -> int:
+        return int(self._lacking[~self._are_left_empty(self.data)].sum())
+
     @cached_property
     def are_blank(self) -> Array:
         """(columns, rows + 1). The last row stands for a line with no answers, which may have no id in the data."""
@@ -86,11 +98,19 @@ class Filler:
         return are_blank
 
     def blanks(self, layout: Layout, lines: Array) -> Iterator[tuple[int, int, Array]]:
-        """For each item that has any: its place in the layout and in the data, and its blanks among these lines."""
+        """For each item that has blanks anywhere: its place in the layout and in the data, and those in these lines."""
         rows, items = self._rows.find(lines), Index(self.data.column_ids).find(layout.item_ids)
+        are_left = self._are_left_empty(self.data)
         for column, item in zip(layout.items, items, strict=True):
-            if item >= 0 and len(blank := np.flatnonzero(self.are_blank[item, rows])) + self._lacking[item]:
-                yield column, item, blank
+            if item >= 0 and not are_left[item]:
+                blank = np.flatnonzero(self.are_blank[item, rows])
+                if len(blank) or self._lacking[item]:
+                    yield column, item, blank
+
+    def _are_left_empty(self, data: Observations) -> Array:
+        """A column with no answers may be no item at all, unless the options say that it is."""
+        are_items = self.reading.declared or self.reading.items is not None
+        return (data.labels.orient(*data.tally.counts)[1] == 0) & (not are_items)
 
     @cached_property
     def _rows(self) -> Index:

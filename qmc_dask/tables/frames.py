@@ -1,5 +1,6 @@
 """Put values into the blanks of a pandas frame or an Arrow table, in each column's own type if that holds them."""
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,15 @@ def _filled_series(cells: Any, fills: Fills) -> Any:
     import pandas as pd
 
     lines, values, are_words = fills.entries, fills.values, fills.values.dtype == object
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        return _as_categories(_filled_series(cells.astype(object), fills), cells.dtype)
+    if isinstance(kind := cells.dtype, pd.CategoricalDtype):
+        if are_words:  # A category may be spelled with spaces around it, or be no text at all.
+            own = {str(category).strip(): category for category in cells.dtype.categories}
+            cells, words = cells.astype(object), pd.Series([own.get(word, word) for word in values], dtype=object)
+            cells.iloc[lines] = words.to_numpy()
+        return _as_categories(cells if are_words else _filled_series(cells.astype(object), fills), kind)
+    if isinstance(kind, pd.SparseDtype):
+        filled = _filled_series(cells.sparse.to_dense(), fills)
+        return filled.astype(pd.SparseDtype(filled.dtype, kind.fill_value))
     if isinstance(cells.dtype, pd.ArrowDtype):
         own = _filled(pa.table({"cells": cells})["cells"].combine_chunks(), fills)
         return pd.Series(pd.arrays.ArrowExtensionArray(own), cells.index)
@@ -61,6 +69,8 @@ def _like(cells: Any, values: np.ndarray, are_words: bool) -> np.ndarray | None:
     if held == "boolean":
         truths = [_TRUTHS.get(folded(value) if are_words else value) for value in values]
         return None if None in truths else np.array(truths)
+    if held == "decimal" and not are_words:
+        return np.array([Decimal(f"{value:.15g}") for value in values], object)
     if kind == np.dtype(object):
         return values
     if are_words:

@@ -101,10 +101,14 @@ class TextFile:
         filled = (sheet for sheet in book.worksheets if any(cell is not None for row in sheet.values for cell in row))
         sheet = book[self.options.sheet] if self.options.sheet else next(filled)
         for column, entries, values, _ in changes:
+            has_truths = any(
+                cell.data_type == "b" for (cell,) in sheet.iter_rows(min_col=column + 1, max_col=column + 1)
+            )
             for entry, value in zip(entries.tolist(), values.tolist(), strict=True):
                 cell = sheet.cell(self.entries[entry] + 1, column + 1)
                 if cell.data_type != "f" and not isinstance(cell, openpyxl.cell.MergedCell):  # Neither is a blank.
-                    cell.value, cell.data_type = value, "s" if isinstance(value, str) else "n"
+                    cell.value = value == "True" if has_truths and value in ("True", "False") else value
+                    cell.data_type = "s" if isinstance(cell.value, str) else cell.data_type  # And never a formula.
         book.save(result)
         return result.getvalue()
 

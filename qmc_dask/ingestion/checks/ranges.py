@@ -37,10 +37,11 @@ def usual_levels(census: Census, columns: np.ndarray) -> list[float]:
 
 
 def check_usual_codes(census: Census, columns: np.ndarray, options: Options) -> None:
-    """Refuse a value that stands apart from the usual columns. It would hide the ends by which they are compared."""
+    """Refuse a code at an end of most columns. It would hide the true ends, by which they are compared."""
     if len(filled := columns[census.sizes[columns] > 0]) > 2:
-        pooled = _pooled(census, _usual(census, filled))
-        _refuse_suspects(pooled, pooled.values, options, None)
+        _refuse_suspects(
+            _pooled(census, _usual(census, filled)), np.array(_usual_ends(census, filled)[1:]), options, None
+        )
 
 
 def check_codes(census: Census, columns: np.ndarray, headings: dict[str, str], options: Options) -> None:
@@ -67,7 +68,9 @@ def _are_suspect(strays: list[float], histogram: Histogram) -> bool:
     """A column may have a heavy tail. So they must look like codes, or be a slip or two beside a scale of answers."""
     scale = np.setdiff1d(histogram.values, strays)
     is_of_answers = histogram.complete and len(scale) <= SHORT_SCALE and scale[0] <= 1 and (np.diff(scale) == 1).all()
-    return all(_CODE.fullmatch(spelled(value)) for value in strays) or (is_of_answers and len(strays) <= 2)
+    is_near = 0 < max(strays) - scale[-1] < np.ptp(scale) / 5  # As 99 hours are to 94.
+    are_codes = all(_CODE.fullmatch(spelled(value)) for value in strays) and not is_near
+    return are_codes or (is_of_answers and len(strays) <= 2)
 
 
 def _pooled(census: Census, columns: np.ndarray) -> Histogram:

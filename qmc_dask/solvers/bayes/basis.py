@@ -12,6 +12,7 @@ from qmc_dask.kernels.variational import COLUMN_BIAS, PINNED_IN_COLUMNS, PINNED_
 from qmc_dask.kernels.vectors import Array, aligned, pad
 
 FLOOR = 1e-7  # Added to eigenvalues, as a share of the largest, so that an unused dimension stays invertible.
+ROUNDING = 1e-6
 
 
 class ChangeOfBasis(NamedTuple):
@@ -31,10 +32,7 @@ def canonical(row_moments: Array, column_moments: Array) -> ChangeOfBasis:
     columns = column_moments / column_moments[PINNED_IN_COLUMNS, PINNED_IN_COLUMNS]
     row_mean, column_mean = rows[PINNED_IN_ROWS, :rank], columns[PINNED_IN_COLUMNS, :rank]
     mean_bias = rows[PINNED_IN_ROWS, ROW_BIAS]
-    balancing = _balancing(
-        definite(rows[:rank, :rank] - np.outer(row_mean, row_mean)),
-        definite(columns[:rank, :rank] - np.outer(column_mean, column_mean)),
-    )
+    balancing = _balancing(_covariance(rows[:rank, :rank], row_mean), _covariance(columns[:rank, :rank], column_mean))
     inverse = np.linalg.inv(balancing).T
     change = ChangeOfBasis(np.eye(rank + 2), np.eye(rank + 2))
     change.rows[:rank, :rank], change.columns[:rank, :rank] = balancing, inverse
@@ -45,6 +43,18 @@ def canonical(row_moments: Array, column_moments: Array) -> ChangeOfBasis:
     change.rows[PINNED_IN_ROWS, ROW_BIAS] = -row_mean @ column_mean - mean_bias
     change.columns[PINNED_IN_COLUMNS, COLUMN_BIAS] = mean_bias
     return change
+
+
+def mean_square_score(row_moments: Array, column_moments: Array) -> float:
+    """From the moments that `canonical` takes, as if rows met columns at random."""
+    count = row_moments[PINNED_IN_ROWS, PINNED_IN_ROWS] * column_moments[PINNED_IN_COLUMNS, PINNED_IN_COLUMNS]
+    return float(np.vdot(row_moments, column_moments) / count)
+
+
+def _covariance(second_moment: Array, mean: Array) -> Array:
+    """Moments are summed in float32. Where the mean dwarfs the spread, what is left of them is mostly rounding."""
+    symmetric = (second_moment + second_moment.T) / 2
+    return definite(symmetric - np.outer(mean, mean) + ROUNDING * np.diag(symmetric.diagonal()))
 
 
 def _balancing(rows: Array, columns: Array) -> Array:

@@ -26,7 +26,7 @@ from qmc_dask.solvers.schema import LINK
 
 from . import averaging, features, schedule, sides
 from .averaging import Chain
-from .basis import canonical
+from .basis import canonical, mean_square_score
 from .drawing import Sweep, drawn, likelihood_terms, sample_scores
 from .features import Features
 from .hyperpriors import USUAL_SIGNAL
@@ -157,6 +157,8 @@ class Gibbs(Solver):
         loss = terms.loss / problem.size + float(likelihood.log_normaliser(state.link.inverse_noise))
         link = likelihood.drawn(state.link, terms, problem.size, rng)
         link = link._replace(inverse_noise=min(link.inverse_noise, _most_inverse_noise(problem, state.link, terms)))
+        anchored = likelihood.anchored(state.link, mean_square_score(of_rows.moments.by_count, column_moments))
+        link = anchored if anchored.inverse_noise > max(link.inverse_noise, state.link.inverse_noise) else link
 
         # 3. Put all into a common basis, and add it to the averages.
         burn_in, draws = self.sweeps(problem.data)

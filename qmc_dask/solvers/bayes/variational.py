@@ -29,7 +29,7 @@ from qmc_dask.solvers.problem import Problem
 from qmc_dask.solvers.schema import LINK
 
 from . import features, schedule, sides
-from .basis import ChangeOfBasis, canonical, padded_product
+from .basis import ChangeOfBasis, canonical, mean_square_score, padded_product
 from .columns import Steps, improve_columns
 from .features import Features
 from .priors import Moments, Prior
@@ -326,4 +326,5 @@ def _next_link(problem: Problem, state: State, phase: Phase, left_out: Any, resi
         wanted = state.target
     elif state.target is None and residuals is not None:
         wanted = problem.likelihood.with_noise(link, residuals / problem.size).inverse_noise
-    return link._replace(inverse_noise=schedule.annealed(link.inverse_noise, wanted))
+    link = link._replace(inverse_noise=schedule.annealed(link.inverse_noise, wanted))
+    return problem.likelihood.anchored(link, mean_square_score(state.row_moments, state.column_moments))
