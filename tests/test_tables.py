@@ -97,6 +97,7 @@ def test_commands(cli):
 
 @pytest.mark.parametrize("solver", [qmc_dask.Variational(), Gibbs(draws=12)])
 def test_streamed_resumed_and_on_a_cluster(solver, client, tmp_path, monkeypatch):
+    monkeypatch.setattr("qmc_dask.solvers.planning.LEAST_SLOT_IN_TABLE", 5000)
     store, options = qmc_dask.ingest(GIVEN, tmp_path / "t.zarr", wide=True), {"solver": solver, "max_iter": 15}
     direct = qmc_dask.fit(store, threads=2, **options)
     assert identical(qmc_dask.fit(store, client=client, **options), direct)
@@ -109,7 +110,7 @@ def test_streamed_resumed_and_on_a_cluster(solver, client, tmp_path, monkeypatch
 
 def test_a_tall_table_is_learned_from_some_of_its_rows(client, tmp_path, monkeypatch):
     for name, value in {
-        "choice.QUICK": 2e7,
+        "choice.QUICK": 1e7,
         "bayes.subsample.ROWS": 400,
         "bayes.subsample.LEAST_IN_COLUMN": 50,
     }.items():

@@ -14,6 +14,7 @@ from .base import Solver
 from .problem import Plan
 
 LEAST_SLOT = 5_000  # Observations. With fewer, another thread costs more than it saves.
+LEAST_SLOT_IN_TABLE = 40_000  # Its sweeps are short, and mostly hold Python's lock.
 HEADROOM = 0.8  # The share of a limit that is planned for. The rest is for the libraries and for passing arrays.
 BLOCKS_IN_FLIGHT = 3  # That a streaming thread holds at once, as it unpacks and joins chunks.
 DRIVER_BYTES = 24  # For each id: itself, its count, and the work of cutting blocks.
@@ -51,7 +52,8 @@ class Planner:
         return Plan(bounds, self._column_bounds(slots, streamed), streamed, spills)
 
     def slots(self, runner: Runner) -> int:
-        return max(1, min(runner.slots(), self.data.n_observations // LEAST_SLOT))
+        least = LEAST_SLOT_IN_TABLE if self.data.labels.is_table else LEAST_SLOT
+        return max(1, min(runner.slots(), self.data.n_observations // least))
 
     def _state(self, slots: int) -> float:
         footprint, (width, height) = self.solver.footprint(self.data, self.rank), sorted(self.data.shape)

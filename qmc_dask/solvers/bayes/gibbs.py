@@ -36,10 +36,11 @@ from .tracking import ENOUGH_DRAWS, Track
 from .variational import Variational
 
 WARM_UP = 14  # Variational iterations, by which every part of the model has come in.
+TABLE_WARM_UP = schedule.SCALES_FROM  # A table has no pattern features to wait for.
 # Each factor is drawn this far past its conditional mean, as in Adler's over-relaxation, so the chain travels further.
 OVERSHOOT = 0.5
 SPREADING = 10  # Sweeps without that, in which the factors spread out from their variational means.
-TABLE_DRAWS = 60  # Every column of a table has many entries, so its chain forgets quickly.
+TABLE_DRAWS = 40  # Every column of a table has many entries, so its chain forgets quickly.
 LEAST_INFORMATION = 0.1  # Of an interval on average, as a share of an exact value's.
 SHARPENING = 1.03  # The inverse noise's growth in an iteration.
 BURN_IN_SHARE = 0.2  # Of a draw in the short running average that, during the burn-in, only fixes the basis.
@@ -84,7 +85,7 @@ class Gibbs(Solver):
     Parameters
     ----------
     draws
-        Sweeps that are averaged: by default 200, or 400 on small data, or 60 on a table with a scale for each column.
+        Sweeps that are averaged: by default 200, or 400 on small data, or 40 on a table with a scale for each column.
         A quarter as many come first and are discarded.
     scales, implicit
         As for `Variational`.
@@ -128,7 +129,8 @@ class Gibbs(Solver):
 
     def start(self, problem: Problem) -> State:
         warm, iteration, is_sharpening = self._variational.start(problem), 0, False
-        while iteration < WARM_UP or warm.is_annealing or is_sharpening:
+        least = TABLE_WARM_UP if problem.data.labels.is_table else WARM_UP
+        while iteration < least or warm.is_annealing or is_sharpening:
             problem.pulse("warming up")
             iteration, before = iteration + 1, warm.link.inverse_noise
             warm, _ = self._variational.step(problem, warm, iteration)

@@ -31,7 +31,7 @@ from .gibbs import Gibbs
 
 ROWS = 20_000
 LEAST_IN_COLUMN = 2_000  # More rows are taken, if that is needed to give each column so many entries.
-STEPS = 20  # For each row.
+STEPS = 12  # For each row.
 
 
 class State(NamedTuple):
