@@ -91,6 +91,14 @@ def test_offsets_far_ends_and_a_lone_threshold_do_no_harm():
     np.testing.assert_allclose(moved, at_zero + 0.3, atol=1e-4)
 
 
+@pytest.mark.parametrize("solver", ["variational", "rtrmc"])
+def test_uneven_weights_and_more_columns_than_rows(solver):
+    matrix, frame = small("censored")
+    frame = frame.rename(columns={"row": "column", "column": "row"})
+    frame["w"] = np.random.default_rng(0).lognormal(0, 1.2, len(frame))
+    assert relative_error(frame, matrix.T, weight="w", **SOLVERS[solver]) < 0.08
+
+
 def test_stores_and_clusters(client, cli):
     _, frame = small("dithered")
     frame.replace([-np.inf, np.inf], np.nan).to_csv("bits.csv", index=False)

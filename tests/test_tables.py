@@ -1,6 +1,7 @@
 """Tables with a scale for each column: fitting, filling, imputing and reading them."""
 
 import pickle
+import warnings
 from decimal import Decimal
 
 import numpy as np
@@ -106,6 +107,30 @@ def test_streamed_resumed_and_on_a_cluster(solver, client, tmp_path, monkeypatch
     plan = qmc_dask.solvers.planning.Planner.plan
     monkeypatch.setattr("qmc_dask.solvers.planning.Planner.plan", lambda *given: plan(*given)._replace(streamed=True))
     assert identical(qmc_dask.fit(store, threads=2, **options), direct)
+
+
+def test_a_checkpoint_knows_the_scales(tmp_path):
+    qmc_dask.fit(GIVEN, wide=True, checkpoint=tmp_path / "c", **QUICK)
+    with pytest.raises(qmc_dask.QMCError, match="different data"):
+        qmc_dask.fit(GIVEN, types={"item0": "unordered"}, checkpoint=tmp_path / "c", **QUICK)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_small_table_is_filled_from_its_own_values(seed):
+    rng = np.random.default_rng(seed)
+    whole = mixed_table(rng.integers(4, 40), 30, seed).iloc[:, [5, 7, *8 + rng.permutation(22)[: rng.integers(22)]]]
+    given = hidden(whole, "completely", rng, rng.uniform(0, 0.4))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        copies = (
+            qmc_dask.complete(given, types="auto", as_is=True),
+            *qmc_dask.impute(given, 1, types="auto", as_is=True),
+        )
+    for filled in copies:
+        assert filled.mask(given.isna()).equals(given)
+        assert filled.select_dtypes("number").dropna(axis=1, how="all").notna().all(axis=None)
+        assert all(
+            filled[name].dropna().isin(given[name]).all() for name in given if name.startswith(("size", "region"))
+        )
 
 
 def test_a_tall_table_is_learned_from_some_of_its_rows(client, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """A store's arrays and metadata by name, as docs/formats.md specifies them."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -105,4 +106,5 @@ def fingerprint(labels: Labels, tally: Tally, chunks: Iterable[Chunk]) -> str:
     arrays = labels.long_ids, labels.short_ids, labels.levels.values, tally.long_counts
     entries = [*map(Entry.of, arrays), *(entry for chunk in chunks for entry in entries_of(chunk))]
     listed = ", ".join(f"Entry(shape={x.shape}, dtype='{x.dtype}', crc32={x.crc32})" for x in entries)
-    return hashlib.sha256(f"[{listed}]".encode()).hexdigest()
+    scales = json.dumps(labels.scales.to_json()["columns"]) if labels.scales else ""
+    return hashlib.sha256(f"[{listed}]{scales}".encode()).hexdigest()

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
@@ -28,43 +28,48 @@ class Item(NamedTuple):
 
 def read_items(items: list[Item], options: Options) -> tuple[Coded, Census | None]:
     """Their columns end to end, with a census if the options ask for one."""
+    if options.takes_census:
+        return _with_census(items, options)
+    parts = []
+    for run in ([item] for item in items) if options.scales else _runs(items):
+        with _naming_the_column(run, options):
+            cells = _joined(run)
+            parts.append(code_on_scale(cells, run[0].name, options) if options.scales else code_values(cells, options))
+    return concatenate(parts), None
+
+
+def _with_census(items: list[Item], options: Options) -> tuple[Coded, Census]:
+    """Words are blanks among the values, and are counted in the census."""
     parts, words, n_words = [], dict[str, Counter[str]](), 0
     labelled = {folded(str(name)) for name, scale in options.given_scales.items() if not scale.is_ordered}
-    for run in ([item] for item in items) if options.scales else _runs(items, labelled):
+    for run in _runs(items, labelled):
         with _naming_the_column(run, options):
-            if options.scales:
-                parts.append(code_on_scale(run[0].cells, run[0].name, options))
-            elif options.takes_census:
-                numbers, text = numbers_and_text(_joined(run), options, folded(run[0].heading) in labelled)
-                parts.append(numbers)
-                if text:
-                    is_word = matches(text.distinct, ".")
-                    words |= _words_of(run, text, is_word)
-                    n_words += int(np.count_nonzero(is_word[text.codes]))
-            else:
-                parts.append(code_values(_joined(run), options))
-    values = concatenate(parts)
-    if not options.takes_census:
-        return values, None
-    names = np.array([item.name for item in items], object)
+            numbers, text = numbers_and_text(_joined(run), options, folded(run[0].heading) in labelled)
+        parts.append(numbers)
+        if text:
+            is_word = matches(text.distinct, ".")
+            words |= _words_of(run, text, is_word)
+            n_words += int(np.count_nonzero(is_word[text.codes]))
+    values, names = concatenate(parts), np.array([item.name for item in items], object)
     orders = {item.name: order for item in items if (order := _order_of(item.cells))}
     census = Census.of(names, values.decoded().reshape(len(items), -1), words, orders)
     return values, replace(census, has_empty_cells=census.sizes.sum() + n_words < len(values.codes))
 
 
-def _runs(items: list[Item], labelled: set[str]) -> Iterator[list[Item]]:
+def _runs(items: list[Item], labelled: Container[str] = ()) -> Iterator[list[Item]]:
     """Neighbours of one type are read together, as there may be thousands."""
 
     def kind(item: Item) -> Any:
-        return item.cells.type if isinstance(item.cells, pa.Array) else item.cells.dtype.str, folded(
-            item.heading
-        ) in labelled
+        cell_type = item.cells.type if isinstance(item.cells, pa.Array) else item.cells.dtype.str
+        return cell_type, folded(item.heading) in labelled
 
     return (list(run) for _, run in groupby(items, kind))
 
 
 def _joined(run: list[Item]) -> Any:
     columns = [item.cells for item in run]
+    if len(columns) == 1:
+        return columns[0]
     return as_column(pa.chunked_array(columns)) if isinstance(columns[0], pa.Array) else np.concatenate(columns)
 
 

@@ -12,9 +12,8 @@ from qmc_dask.data.census import Census
 from qmc_dask.data.levels import Levels
 from qmc_dask.data.scales import Scale, Scales
 from qmc_dask.errors import MAX_LEVELS, InputError
-from qmc_dask.ingestion.checks.ranges import check_usual_codes
 
-from .checks.ranges import check_codes, share_a_scale, usual_levels
+from .checks.ranges import check_codes, check_usual_codes, share_a_scale, usual_levels
 from .layout.names import ends_in_id, names_ids
 from .layout.roles import find_column
 from .layout.table import Layout
@@ -24,23 +23,14 @@ from .values import DOUBTFUL, PADDED
 
 MOST_CATEGORIES = 64  # Unless `types` says that they are categories. Each takes a score of its own.
 LEAST_FOR_IDS = 50  # Numbers. Fewer may run on without a gap by chance.
-TOO_FEW = 20
+TOO_FEW = 20  # Answers, to show a column's scale.
 _TIME = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}\b|\d\d?:\d\d")
 
 
 def recognised(census: Census, layout: Layout, options: Options) -> Options:
     """The options by which the table is to be read. They are those given if it is all numbers on one scale."""
-    headings = dict(zip(layout.item_names, (layout.names[k] for k in layout.items), strict=True))
-    given, found = _given(layout, options), dict[str, Scale | str]()
     words = _answers(census)
-    may_be_ids = options.items is None and 2 * sum(map(ends_in_id, census.names)) < len(census.names)
-    for j, name in enumerate(census.names):
-        if name in given:
-            found[name] = _as_given(census, j, words.get(name), given[name])
-        elif may_be_ids and _holds_ids(census, j) and not options.as_is:
-            found[name] = "ids"
-        elif name in words:
-            found[name] = _of_words(census, j, words[name])
+    found = _all_but_numbers(census, words, _given(layout, options), options)
     left_alone = {name: held for name, held in found.items() if isinstance(held, str)}
     fitted = np.flatnonzero([name not in left_alone for name in census.names])
     if not len(fitted):
@@ -55,11 +45,28 @@ def recognised(census: Census, layout: Layout, options: Options) -> Options:
     if options.types is None and (levels := _shared_words(census, fitted, words)):
         return replace(options, scales=Scales({}, left_alone), levels=levels)
     if not options.as_is:
+        headings = dict(zip(layout.item_names, (layout.names[k] for k in layout.items), strict=True))
         check_codes(census, numeric, headings, options)
     usual = usual_levels(census, fitted)
     scales = {census.names[j]: found.get(census.names[j]) or _of_numbers(census, j, usual) for j in fitted.tolist()}
     left_alone |= {name: held for name, held in scales.items() if isinstance(held, str)}
     return replace(options, scales=Scales({name: x for name, x in scales.items() if isinstance(x, Scale)}, left_alone))
+
+
+def _all_but_numbers(
+    census: Census, words: dict[str, Counter[str]], given: dict[str, Scale], options: Options
+) -> dict[str, Scale | str]:
+    """The scale of each column that is typed or has words, or else what it holds. The rest may yet share one."""
+    found = dict[str, Scale | str]()
+    may_be_ids = options.items is None and 2 * sum(map(ends_in_id, census.names)) < len(census.names)
+    for j, name in enumerate(census.names):
+        if name in given:
+            found[name] = _as_given(census, j, words.get(name), given[name])
+        elif may_be_ids and not options.as_is and _holds_ids(census, j):
+            found[name] = "ids"
+        elif name in words:
+            found[name] = _of_words(census, j, words[name])
+    return found
 
 
 def _given(layout: Layout, options: Options) -> dict[str, Scale]:

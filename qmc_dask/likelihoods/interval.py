@@ -19,8 +19,9 @@ from .base import Forecast, Misses
 from .gaussian import Gaussian, GaussianForecast
 
 LONGEST_STEP = 0.3  # In the log of the noise.
-MOST_VARIANCE, MOST_PULL, LEAST_PULLED_NOISE = 1.1, 1.2, 0.1
-SPREAD_STEPS = 25
+MOST_VARIANCE = 1.1  # Of the scores and the noise together, before the noise is pulled down.
+MOST_PULL, LEAST_PULLED_NOISE = 1.2, 0.1  # By a factor in one iteration, and in all.
+SCORING_STEPS = 25
 WIDEST = 30  # Times the least deviation that the intervals allow: the most that the values' is taken to be.
 
 
@@ -67,21 +68,8 @@ class Interval(Gaussian):
 
     def standardised(self, data: Observations, survey: Callable[[], Survey]) -> Observations:
         """With the normal distribution that makes the intervals likeliest."""
-        sample = survey().intervals
-        ends = np.append(sample.real, sample.imag)
-        mean = float(np.median(ends[np.isfinite(ends)]))
-        distances = np.clip(mean, sample.real, sample.imag) - mean  # An end that is far off then counts for nothing.
-        if not distances.any():  # As with a single threshold, which tells nothing of the unit.
-            return replace(
-                data, tally=data.tally._replace(mean=mean, deviation=_half_width(sample) or 2 * (self.sigma or 0.5))
-            )
-        deviation = first = math.sqrt(np.mean(distances**2))
-        for _ in range(SPREAD_STEPS):
-            slopes, curvatures = _slopes(sample, mean, deviation)
-            mean += deviation * float(np.clip(slopes.sum() / max(curvatures.sum(), 1e-30), -1, 1))
-            growth = np.sum(slopes**2 - curvatures) / (1 + np.sum((slopes**2 - curvatures) ** 2))
-            deviation = min(deviation * math.exp(np.clip(growth, -LONGEST_STEP, LONGEST_STEP)), WIDEST * first)
-        return replace(data, tally=data.tally._replace(mean=mean, deviation=deviation))
+        mean, deviation = _likeliest_normal(survey().intervals)
+        return replace(data, tally=data.tally._replace(mean=mean, deviation=deviation or 2 * (self.sigma or 0.5)))
 
     def log_normaliser(self, inverse_noise: Array) -> Array:
         return np.zeros_like(inverse_noise)
@@ -107,10 +95,20 @@ class Interval(Gaussian):
         return link._replace(inverse_noise=max(link.inverse_noise, wanted)) if self.learns_noise else link
 
 
-def _half_width(observed: Array) -> float:
-    """The usual one, of the intervals that are closed."""
-    widths = observed.imag - observed.real
-    return float(np.median(widths[widths < np.inf])) / 2 if (widths < np.inf).any() else 0.0
+def _likeliest_normal(sample: Array) -> tuple[float, float]:
+    """Its mean and deviation, by Fisher scoring. A single threshold tells nothing of the latter, and gives 0."""
+    ends, widths = np.append(sample.real, sample.imag), sample.imag - sample.real
+    mean = float(np.median(ends[np.isfinite(ends)]))
+    distances = np.clip(mean, sample.real, sample.imag) - mean  # An end that is far off then counts for nothing.
+    if not distances.any():
+        return mean, float(np.median(widths[widths < np.inf])) / 2 if (widths < np.inf).any() else 0.0
+    deviation = least = math.sqrt(np.mean(distances**2))
+    for _ in range(SCORING_STEPS):
+        slopes, curvatures = _slopes(sample, mean, deviation)
+        mean += deviation * float(np.clip(slopes.sum() / max(curvatures.sum(), 1e-30), -1, 1))
+        growth = np.sum(slopes**2 - curvatures) / (1 + np.sum((slopes**2 - curvatures) ** 2))
+        deviation = min(deviation * math.exp(np.clip(growth, -LONGEST_STEP, LONGEST_STEP)), WIDEST * least)
+    return mean, deviation
 
 
 def _slopes(observed: Array, mean: float, deviation: float) -> tuple[Array, Array]:

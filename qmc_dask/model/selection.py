@@ -48,9 +48,11 @@ class _Errors(NamedTuple):
     squared: Array
 
     @classmethod
-    def of(cls, forecast: Forecast, values: Array) -> "_Errors":
+    def of(cls, forecast: Forecast, observed: Array) -> "_Errors":
+        residuals = forecast.misses(observed).residuals
+        values = forecast.mean() + residuals  # Of an interval, the nearest point.
         misses, shares = values - np.array([forecast.quantile(share) for share in SHARES]), SHARES[:, None]
-        return cls(np.maximum(shares * misses, (shares - 1) * misses).mean(axis=0), (values - forecast.mean()) ** 2)
+        return cls(np.maximum(shares * misses, (shares - 1) * misses).mean(axis=0), residuals**2)
 
 
 class _Fold(NamedTuple):
@@ -91,11 +93,11 @@ class Trials:
         """A treatment under which the fit breaks down has lost."""
         found, labels = [], self.data.labels
         for train, survey, held_out in self._folds:
-            errors, values = np.full((2, held_out.size), math.inf), labels.levels.numbers_in(held_out)
+            errors = np.full((2, held_out.size), math.inf)
             with suppress(np.linalg.LinAlgError):
                 matrix = self._fit(Prepared.of(train, treatment, survey, self.runner), treatment)
                 for some, batch in matrix.entries(*labels.orient(held_out.rows, held_out.columns)).batches():
-                    errors[:, some] = _Errors.of(batch.forecast(), values[some])
+                    errors[:, some] = _Errors.of(batch.forecast(), held_out.observed[some])
             found.append(self._weights(held_out) * errors)
         return _Errors(*np.hstack(found))
 

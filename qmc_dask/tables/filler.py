@@ -55,9 +55,8 @@ class Filler:
         runner, progress = Runner(self.fitting.get("threads")), self.fitting.get("progress")
         data = pipeline.read_for(runner, self.table, replace(self.reading, by_line=True), progress)
         empty = dict.fromkeys(map(str, data.column_ids[self._are_left_empty(data)]), "nothing")
-        if named := [
-            f"{name} ({held})" for name, held in (data.labels.scales.left_alone | empty).items() if held != "ids"
-        ]:
+        left = data.labels.scales.left_alone | empty
+        if named := [f"{name} ({held})" for name, held in left.items() if held != "ids"]:
             warnings.warn(f"These columns are left as they are, with any blanks: {brief(named)[1:-1]}.", stacklevel=1)
         return data
 
