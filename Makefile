@@ -1,22 +1,17 @@
 PYTHON ?= python3
+# implicit does not build on a newer one.
+PEERS_PYTHON ?= python3.14
 BIN := .venv/bin
 NATIVE := -O3 -march=native
 TESTS := -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-lowest lint peers
+.PHONY: demo test lint peers
 
 demo: .venv/installed
 	$(BIN)/qmc-dask demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(TESTS)
-
-# The same tests on the lowest version of each dependency that pyproject.toml allows.
-test-lowest:
-	$(PYTHON) -m venv --clear .lowest
-	.lowest/bin/pip install -q uv
-	.lowest/bin/uv pip install -q --python .lowest --resolution lowest-direct -e ".[dev]"
-	.lowest/bin/pytest $(TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -26,8 +21,8 @@ lint: .venv/installed-dev
 
 # The benchmarks' rivals, in an environment of their own. This needs a C++ compiler.
 peers:
-	$(PYTHON) -m venv .peers
-	.peers/bin/pip install -q numpy scipy pandas pyarrow setuptools threadpoolctl cmfrec pymanopt pyspark myfm
+	$(PEERS_PYTHON) -m venv .peers
+	.peers/bin/pip install -q numpy scipy pandas pyarrow setuptools threadpoolctl cmfrec implicit pymanopt pyspark myfm
 	F="$(NATIVE) -DUSEAVX -DUSEOMP -fopenmp"; CFLAGS=$$F CXXFLAGS=$$F LDFLAGS=-fopenmp \
 		.peers/bin/pip install -q --no-cache-dir --no-binary libmf libmf
 	CXXFLAGS="$(NATIVE)" .peers/bin/pip install -q --force-reinstall --no-deps --no-cache-dir --no-binary myfm myfm

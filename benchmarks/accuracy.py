@@ -4,15 +4,14 @@ import warnings
 
 import click
 import numpy as np
-from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer, KNNImputer
 
 import qmc_dask
 from qmc_dask import synthetic
-from qmc_dask.model.baseline import bias_rmse
 from qmc_dask.model.diagnosis import diagnose
 from qmc_dask.sklearn import OrdinalImputer
 
+from .biases import bias_rmse
 from .harness import SPLITS, data_option, out_option, read_split, report, timed
 
 
@@ -44,7 +43,7 @@ def uncertainty(data):
             "measure": f"calibration gap of level {level}, ten equal bins",
             "value": np.mean([abs(x.mean()) for x in np.array_split(gaps[predicted.argsort()], 10)]),
         }
-    n, predicted, observed = diagnose(model.matrix, test).calibration
+    n, predicted, observed = diagnose(model.matrix, model.settings["mean"], test).calibration
     yield {
         "measure": "calibration gap, bins 0.1 wide weighted by size",
         "value": abs(predicted - observed).sum() / n.sum(),

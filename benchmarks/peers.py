@@ -60,6 +60,31 @@ def cmfrec(data, rank, epochs, l2, implicit):
     return {"seconds": seconds, "rmse": rmse(data, model.predict(*data["test_pairs"].T))}
 
 
+def cmfrec_with_features(data, rank, l2, weight):
+    """Columns past the matrix's width have only their features."""
+    from cmfrec import CMF
+
+    rows, columns, values = data["triples"].T
+    matrix = sp.coo_matrix((values, (rows.astype(np.int32), columns.astype(np.int32))), shape=data["shape"])
+    model = CMF(k=rank, lambda_=l2, w_item=weight, niter=15, nthreads=THREADS, use_float=True, verbose=False)
+    model.fit(matrix, I=data["features"])
+    return {"rmse": rmse(data, model.predict(*data["test_pairs"].T))}
+
+
+def implicit_als(data, rank, l2, alpha):
+    """Each wanted row's top 10."""
+    from implicit.als import AlternatingLeastSquares
+    from threadpoolctl import threadpool_limits
+
+    matrix = sp.csr_matrix((np.ones(len(data["pairs"]), np.float32), data["pairs"].T), shape=data["shape"])
+    with threadpool_limits(1, "blas"):
+        model = AlternatingLeastSquares(rank, l2, alpha, num_threads=THREADS, random_state=0)
+        start = time.perf_counter()
+        model.fit(matrix, show_progress=False)
+        seconds = time.perf_counter() - start
+    return {"seconds": seconds, "lists": model.recommend(data["rows"], matrix[data["rows"]])[0].tolist()}
+
+
 def myfm(data, rank, epochs, implicit=True, target=0.0):
     """Also gives the curve of error against time, for averages that discard the first 5, 10, … draws."""
     import myfm

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 import qmc_dask
-from qmc_dask.model.baseline import bias_rmse
 
+from .biases import bias_rmse
 from .families import FAMILIES, generate
 from .harness import out_option, report, timed
 

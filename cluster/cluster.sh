@@ -35,7 +35,7 @@ shared=(--scheduler-file "$folder/scheduler.json" --no-dashboard --dashboard-add
 if (($#)); then
     "$(dirname "$0")/certificates.sh" "$folder/tls"
     tls=(--tls-ca-file "$folder/tls/ca.pem" --tls-cert "$folder/tls/cert.pem" --tls-key "$folder/tls/key.pem")
-    shared+=(--protocol tls "${tls[@]}")
+    shared+=(--protocol tls "${tls[@]}" --preload qmc_dask.parallel.tls)
     # This machine's own name will not do: on Debian it stands for 127.0.1.1.
     address=${ADDRESS:-$(${REMOTE:-ssh} "$1" 'echo "${SSH_CLIENT%% *}"')}
     : "${address:?Set ADDRESS to the address by which the hosts reach this machine.}"
@@ -53,7 +53,7 @@ until [[ -s $folder/scheduler.json ]]; do
     sleep 0.2
 done
 
-worker=("$dask" worker "${shared[@]}" --nworkers "${WORKERS:-1}" --death-timeout 60)
+worker=("$dask" worker "${shared[@]}" --nworkers "${WORKERS:-1}" --death-timeout 60 --preload-nanny qmc_dask.parallel.tls)
 if (($#)); then
     for host; do
         line="nohup $(printf '%q ' "${worker[@]}") > $(printf %q "$folder/$host.log") 2>&1 < /dev/null &"

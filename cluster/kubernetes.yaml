@@ -23,6 +23,7 @@ spec:
             - dask
             - scheduler
             - --protocol=tls
+            - --preload=qmc_dask.parallel.tls
             - --no-dashboard
             - --dashboard-address=:8787
             - --tls-ca-file=/tls/ca.pem
@@ -58,6 +59,8 @@ spec:
             - dask
             - worker
             - tls://qmc-dask-scheduler:8786
+            - --preload=qmc_dask.parallel.tls
+            - --preload-nanny=qmc_dask.parallel.tls
             - --name=$(DASK_WORKER_NAME)
             - --nthreads=2
             - --memory-limit=8GiB

@@ -10,6 +10,8 @@ import click
 from dask_jobqueue import SLURMCluster
 from distributed import Security
 
+TLS = "qmc_dask.parallel.tls"
+
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(path_type=Path, resolve_path=True))
@@ -32,8 +34,13 @@ def main(folder, host, jobs, **job):
         processes=1,
         security=Security(tls_ca_file=authority, require_encryption=True, **files),
         protocol="tls://",
-        scheduler_options={"host": host, "dashboard_address": "127.0.0.1:0"},
-        worker_extra_args=["--no-dashboard", "--dashboard-address=127.0.0.1:0"],
+        scheduler_options={"host": host, "dashboard_address": "127.0.0.1:0", "preload": [TLS]},
+        worker_extra_args=[
+            "--no-dashboard",
+            "--dashboard-address=127.0.0.1:0",
+            f"--preload={TLS}",
+            f"--preload-nanny={TLS}",
+        ],
         log_directory=str(folder),
         **job,
     ) as cluster:

@@ -1,10 +1,11 @@
 """The plain record that every solver returns. It lives on the solver's own scale, which the link describes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from qmc_dask.data.features import Encoder
 from qmc_dask.data.recoding import Recoding
 from qmc_dask.errors import FitError
 from qmc_dask.kernels import products
@@ -14,8 +15,16 @@ from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.store.lazy import LazyArray
 
 # An array with a line for each id. A solver gives `Blocks` of it, and a large saved model has a `LazyArray`.
-Tall: TypeAlias = Any
+type Tall = Any
 NEW_SHARE = 0.05  # Of the entries to come, those that are taken to be of new ids.
+
+
+class FeatureEffects(NamedTuple):
+    """What the features that the user gives add to a prior mean."""
+
+    beside_pattern: Array  # (features, lanes)
+    alone: Array  # The same for an id with no entries. They add to the unknown id's mean.
+    explained: Array  # (lanes,) Of its variance.
 
 
 class MeanFormula(NamedTuple):
@@ -25,6 +34,7 @@ class MeanFormula(NamedTuple):
     effects: Tall | None  # (columns, lanes)
     count_range: Array  # (2,) To which n is clipped in log n.
     padding: float = 0.0  # p
+    of_features: FeatureEffects | None = None
 
 
 class SidePrior(NamedTuple):
@@ -33,6 +43,7 @@ class SidePrior(NamedTuple):
     precision: Array  # (lanes, lanes); zero in a lane that is pinned to 1
     scale_shape: float = np.inf  # Squared scales are Gamma(shape, shape), so infinity makes them all 1.
     mean: MeanFormula | None = None  # Zero without one.
+    encoder: Encoder | None = None  # Of any features that the user has given.
 
     @property
     def pinned(self) -> int:
@@ -48,22 +59,23 @@ class Side(NamedTuple):
     scales: Tall  # (n + 1,) each one's factor on the inverse noise
     counts: Tall  # (n + 1,) uint32: each one's observations
     prior: SidePrior
+    biases: Tall | None = None  # (n + 1,) Of a model of biases alone, in the values' units. NaN for a later id.
 
     @property
     def arrays(self) -> dict[str, Tall]:
         """Those that have an entry for each id, by name."""
         arrays = {"means": self.means, "variances": self.variances, "scales": self.scales, "counts": self.counts}
-        return {name: array for name, array in arrays.items() if array is not None}
+        return {name: array for name, array in (arrays | {"biases": self.biases}).items() if array is not None}
 
     @property
     def is_lazy(self) -> bool:
         return isinstance(self.means, LazyArray)
 
-    def with_arrays(self, make: Callable[[str], Tall]) -> "Side":
+    def with_arrays(self, make: Callable[[str], Tall]) -> Side:
         """With each of those replaced, given its name."""
         return self._replace(**{name: make(name) for name in self.arrays})
 
-    def converted(self, own: Callable[[Tall], Tall], others: Callable[[Tall], Tall]) -> "Side":
+    def converted(self, own: Callable[[Tall], Tall], others: Callable[[Tall], Tall]) -> Side:
         """With a function applied to each of those, and another to any effects of the other side's ids."""
         prior = self.prior
         if prior.mean is not None and prior.mean.effects is not None:
@@ -102,13 +114,13 @@ class Factors(NamedTuple):
         """For values as `Recoding.applied_to` gives them."""
         return self.link._replace(centre=self.link.centre - self.recoding.origin)
 
-    def converted(self, convert: Callable[[Tall], Tall]) -> "Factors":
+    def converted(self, convert: Callable[[Tall], Tall]) -> Factors:
         """With a function applied to every tall array."""
         return self._replace(
             rows=self.rows.converted(convert, convert), columns=self.columns.converted(convert, convert)
         )
 
-    def transposed(self) -> "Factors":
+    def transposed(self) -> Factors:
         return self._replace(rows=self.columns, columns=self.rows)
 
     def scores(self, rows: Array, columns: Array) -> Array:

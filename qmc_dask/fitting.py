@@ -22,20 +22,25 @@ from qmc_dask.ingestion.options import Options
 from qmc_dask.ingestion.pipeline import as_observations, read_for
 from qmc_dask.likelihoods import choice as likelihoods
 from qmc_dask.likelihoods.copula import Copula
-from qmc_dask.model import warm_starts
+from qmc_dask.likelihoods.gaussian import Gaussian
+from qmc_dask.model import clicks, warm_starts
 from qmc_dask.model.delivery import Destination
+from qmc_dask.model.features import Descriptions
 from qmc_dask.model.model import Model
-from qmc_dask.model.ranking import Seen, SeenSoFar
+from qmc_dask.model.schema import Contents
+from qmc_dask.model.seen import Seen, SeenSoFar
 from qmc_dask.model.selection import Trials
 from qmc_dask.model.validation import Validation
 from qmc_dask.parallel.choice import choose_runner
 from qmc_dask.parallel.parcels import serial_blas
+from qmc_dask.parallel.patience import Setbacks
 from qmc_dask.parallel.preflight import check_cluster
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers import choice
 from qmc_dask.solvers.base import Solver
+from qmc_dask.solvers.bayes.variational import Variational
 from qmc_dask.solvers.checkpoints import Checkpoint, Identity
-from qmc_dask.solvers.loop import Loop
+from qmc_dask.solvers.loop import Loop, Outcome
 from qmc_dask.solvers.planning import Planner
 from qmc_dask.solvers.preparation import Prepared, Treatment
 from qmc_dask.solvers.problem import Problem
@@ -54,6 +59,8 @@ def fit(
     rank: int | None = None,
     solver: str | Solver = "auto",
     likelihood: Any = None,
+    row_features: Any = None,
+    column_features: Any = None,
     max_iter: int | None = None,
     tol: float | None = None,
     seed: int = 0,
@@ -76,7 +83,8 @@ def fit(
     Parameters
     ----------
     data
-        `Observations`, a store, or anything that `ingest` reads, with its `options`.
+        `Observations`, a store, or anything that `ingest` reads, with its `options`. Clicks, which have no values,
+        give a model that only recommends, and take none of the options of a solver.
     rank
         Dimensions beside the biases. The Bayesian solvers choose it, and ignore any that are spare.
     solver
@@ -87,6 +95,9 @@ def fit(
         declared levels or up to 21 distinct values. For other numbers the Bayesian solvers take whichever of Gaussian,
         Student and Binned predicts best, and the rest Gaussian. So does "rtrmc" for levels. A table whose columns have
         their own scales takes none.
+    row_features, column_features
+        Numbers, categories and tags such as "Action|Comedy": a frame indexed by id, or a file with a column of ids.
+        The Bayesian solvers learn from them, and the model also knows the ids that have only features.
     max_iter, tol
         When to stop. Each solver has its own defaults.
     validation
@@ -118,7 +129,7 @@ def fit(
     runner, limit, earlier = choose_runner(threads, client), _bytes(memory_limit), warm_starts.earlier_matrix(init)
     destination = path if isinstance(path, Destination) else Destination(path, force)
     checkpoint = checkpoint if checkpoint is None or isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
-    _check_outputs(destination, checkpoint, [data, validation], init)
+    _check_outputs(destination, checkpoint, [data, validation, row_features, column_features], init)
 
     # 1. Read the data.
     for_data, for_validation = share_options(options, data, validation)
@@ -127,6 +138,16 @@ def fit(
     passes = choose_runner(threads, client, work=lambda: COPYING * len(whole))  # For what takes a single pass.
     check_cluster(passes, *readers.stores_in(whole))
     train, pulse = whole, pulse or (lambda activity: None)
+    described = Descriptions.learn(whole, row_features, column_features)
+    # The ids that have only features join after the fit, so such a model is saved last.
+    delivery = destination._replace(described=described, path=None) if any(described) else destination
+    if whole.labels.levels.are_clicks:
+        idle = {"likelihood": likelihood, "max_iter": max_iter, "tol": tol, "validation": validation, "init": init}
+        _warn_of_idle(idle | {"solver": choice.named(solver), "row_features": row_features})
+        contents = _fit_clicks(
+            whole, rank, int(seed), limit, partial(choose_runner, threads, client), delivery, progress
+        )
+        return _finished(contents, whole, described, destination)
     if isinstance(validation, numbers.Real):
         train, validation = whole.split_in_place(float(validation), seed, passes)
     if not len(train):
@@ -134,6 +155,8 @@ def fit(
 
     # 2. Make the choices that were left open.
     solver = choice.choose(solver, train, rank)
+    if any(described) and (train.labels.scales or not solver.is_bayesian):
+        raise InputError("Features need the variational or gibbs solver, and one scale. In a table, make them columns.")
     rank = int(rank or (earlier.base.rank if earlier else solver.choose_rank(train)))
     if tol and not solver.tol:
         warnings.warn(f"tol has no effect on the {solver.name} solver, which runs for its draws.", stacklevel=2)
@@ -153,11 +176,13 @@ def fit(
     planner = Planner(solver, prepared.data, rank, limit)
     runner = runner_for(planner.work)
     check_cluster(runner, *readers.stores_in([whole, held_out]))
-    problem = Problem(prepared.data, likelihood, rank, seed, tol, runner, planner.plan(runner), start, pulse)
+    problem = Problem(
+        prepared.data, likelihood, rank, seed, tol, runner, planner.plan(runner), start, pulse, described.of(train)
+    )
     solver.check(problem)
     say(f"Fitting rank {rank} by {solver.name} with the {likelihood.name} likelihood, {_where(problem)}", progress)
     settings = _settings(solver, problem, treatment)
-    identity = settings | {"tol": tol, "init": warm_starts.checksum(start)}
+    identity = settings | {"tol": tol, "init": warm_starts.checksum(start)} | described.checksums(train)
     loop = Loop(
         solver,
         problem,
@@ -171,15 +196,49 @@ def fit(
         on_draw=partial(destination.deliver_draw, train.labels, levels),
         show=progress,
     )
-    deliver = partial(destination.deliver, train.labels, levels, settings | {"mean": train.tally.mean})
+    deliver = partial(delivery.deliver, train.labels, levels, settings | {"mean": train.tally.mean})
     try:
         with serial_blas():
-            matrix, description = loop.run(deliver)
+            contents = loop.run(deliver)
     except np.linalg.LinAlgError as error:
         raise FitError(f"The fit broke down ({error}). Check any sigma or thresholds given.") from error
-    if description.converged and not description.diagnostics["beats_biases"]:
-        warnings.warn(NOTHING_LEARNED.format(**description.diagnostics), stacklevel=2)
-    return Model(matrix, description, SeenSoFar(Seen(whole)))
+    if contents.description.converged and not (diagnostics := contents.description.diagnostics)["beats_biases"]:
+        warnings.warn(NOTHING_LEARNED.format(**diagnostics), stacklevel=2)
+    return _finished(contents, whole, described, destination)
+
+
+def _fit_clicks(
+    data: Observations, rank: int | None, seed: int, limit: int | None, runner_for: Callable[..., Runner],
+    destination: Destination, progress: bool | None,
+) -> Contents:  # fmt: skip
+    """There are only tastes to learn, which every delivery does."""
+    planner = Planner(Variational(), data, rank or 1, limit)
+    runner = runner_for(planner.work)
+    check_cluster(runner, *readers.stores_in(data))
+
+    def attempt() -> Contents:
+        features = destination.described.of(data)
+        problem = Problem(data, Gaussian(), planner.rank, seed, 0.0, runner, planner.plan(runner), features=features)
+        say(f"These are clicks, with no values. Learning what goes together, {_where(problem)}", progress)
+        outcome = Outcome(problem.spread_factors(clicks.blank_factors(*data.tally.counts)), [], True, "clicks", {})
+        settings = {"solver": "spectral", "vectors": rank and int(rank), "seed": seed, "mean": 1.0}
+        return destination.deliver(data.labels, data.labels.levels, settings, problem, outcome)
+
+    return Setbacks(runner.on_trouble).outlast(attempt)
+
+
+def _warn_of_idle(options: dict[str, Any]) -> None:
+    if idle := [name for name, value in options.items() if value is not None]:
+        warnings.warn(f"These are clicks, with no values, so {' and '.join(idle)} can have no effect.", stacklevel=3)
+
+
+def _finished(contents: Contents, data: Observations, described: Descriptions, destination: Destination) -> Model:
+    model = Model.of(contents, SeenSoFar(Seen(data)))
+    if any(described):
+        model = model._including(model.matrix, described, model.seen, None)
+        if destination.path:
+            Setbacks().outlast(partial(model.save, destination.path, force=destination.force))
+    return model
 
 
 def _check_outputs(destination: Destination, checkpoint: Checkpoint | None, data: list[Any], init: Any) -> None:

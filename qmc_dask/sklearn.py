@@ -22,6 +22,7 @@ from qmc_dask.ingestion.checks.strays import Histogram, Strays, check_strays
 from qmc_dask.ingestion.options import Options, number, spelled
 from qmc_dask.ingestion.pipeline import ingest
 from qmc_dask.ingestion.values import code_values
+from qmc_dask.model.features import Descriptions
 from qmc_dask.model.fold_in import extend
 from qmc_dask.model.matrix import CompletedMatrix, Entries, reading_with
 
@@ -168,7 +169,7 @@ class OrdinalImputer(OneToOneFeatureMixin, TransformerMixin, _Estimator):
         first, values = len(matrix.rows), numbers[rows, columns]
         if len(rows):  # A fold of training data may have missed a rare level, so the nearest is taken.
             coded = code_ids(first + rows), code_ids(matrix.columns.ids[columns]), Coded(np.arange(len(rows)), values)
-            matrix = extend(matrix, Triples(*coded), mean_weight=0.0)
+            matrix = extend(matrix, Triples(*coded), Descriptions(), mean_weight=0.0)
         rows, columns = np.nonzero(blank)
         entries = matrix.entries(matrix.rows.find(first + rows), np.ascontiguousarray(columns))
         cells[rows, matrix.columns.ids[columns]] = entries.compute(

@@ -5,12 +5,13 @@ import gzip
 import io
 import lzma
 import zipfile
+from compression import zstd
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-import zstandard
 from conftest import triples
 
 from qmc_dask import InputError, ingest
@@ -26,7 +27,7 @@ PACKERS = {
     ".gz": gzip.compress,
     ".bz2": bz2.compress,
     ".xz": lzma.compress,
-    ".zst": zstandard.ZstdCompressor(write_checksum=True).compress,
+    ".zst": partial(zstd.compress, options={zstd.CompressionParameter.checksum_flag: 1}),
     ".zip": zipped,
 }
 
@@ -73,7 +74,7 @@ def test_no_flipped_bit_gives_other_entries(read, ratings, packed):
 
 def test_a_long_zstd_file_without_a_checksum_is_not_cut_silently(read):
     lines = "".join(f"{k},{k * 7919 % 1000},{k * k % 5}\n" for k in range(100_000))
-    content = zstandard.compress(lines.encode())
+    content = zstd.compress(lines.encode())
     for length in np.random.default_rng(0).integers(len(content), size=8):
         with pytest.raises(InputError, match="cannot be read"):
             read(content[:length], "a.csv.zst")
@@ -95,4 +96,4 @@ def test_output_is_packed_as_it_is_named(cli, small_model, suffix):
     pd.testing.assert_frame_equal(
         pd.read_csv(f"out.csv{suffix}"), pd.read_csv(io.StringIO(cli("predict", "m.zarr", "ratings.csv")))
     )
-    assert suffix != ".zst" or zstandard.get_frame_parameters(Path("out.csv.zst").read_bytes()).has_checksum
+    assert suffix != ".zst" or Path("out.csv.zst").read_bytes()[4] & 4  # The frame's flag for a checksum.

@@ -8,10 +8,10 @@ import pytest
 from conftest import identical, triples
 
 import qmc_dask
+from benchmarks.biases import bias_rmse
 from benchmarks.processes import Processes
 from qmc_dask import synthetic
 from qmc_dask.ingestion import formats
-from qmc_dask.model.baseline import bias_rmse
 from qmc_dask.solvers import SOLVERS, choice
 
 ROOT = Path(__file__).parents[1]

@@ -88,7 +88,7 @@ def test_a_model_in_storage_answers_as_one_in_memory(saved, tmp_path, monkeypatc
             model.spectrum,
             model.effective_rank,
             dense(model),
-            diagnose(model.matrix, test).by_count,
+            diagnose(model.matrix, model.settings["mean"], test).by_count,
             model.to_dask(chunks=70).compute(),
             folded.predict(*pairs),
             folded.recommend("new")["score"],

@@ -78,8 +78,9 @@ def test_unknown_ids_get_the_prior_and_are_counted(model):
 def test_recommendations_equal_brute_force(model, parts):
     scores, seen = dense(model).astype(float), parts[0].to_frame()
     scores[seen["row"], seen["column"]] = -np.inf
-    top = model.recommend(n=5)
-    assert top.columns.tolist() == ["row", "column", "score", "rank"]
+    top = model.recommend(n=5, by="rating")
+    assert top.columns.tolist() == ["row", "column", "score", "rank", "prediction"]
+    np.testing.assert_allclose(top["prediction"], model.predict(top["row"], top["column"]), atol=1e-5)
     np.testing.assert_allclose(top["score"].to_numpy().reshape(-1, 5), -np.sort(-scores)[:, :5], atol=1e-5)
     np.testing.assert_allclose(top["score"], scores[top["row"], top["column"]], atol=1e-5)
 

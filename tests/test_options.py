@@ -63,7 +63,7 @@ def test_an_option_needs_only_one_input_that_takes_it(cli, ratings):
         ("evaluate m.zarr ratings.csv --seen ratings.csv", "--top"),
         ("evaluate m.zarr ratings.csv --relevant 4", "--top"),
         ("evaluate m.zarr ratings.csv --levels 1,2,3,4,5,6", "Leave --levels out"),
-        ("recommend m.zarr ratings.csv --include-seen", "only one of them"),
+        ("evaluate m.zarr ratings.csv --by choice", "--top"),
         ("predict m.zarr ratings.csv -o out.xlsx", "not written as .xlsx"),
         ("generate low-rank g.zarr --p 0.1 --oversampling 2", "not both"),
         ("generate quantized g.zarr --levels 4 --thresholds 0,1", "do not make 4 levels"),

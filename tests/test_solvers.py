@@ -8,8 +8,8 @@ import pytest
 from conftest import SOLVERS, dense, identical
 
 import qmc_dask
+from benchmarks.biases import bias_rmse
 from qmc_dask import Checkpoint, FitError, Gaussian, InputError, Probit, StorageError, fit, synthetic
-from qmc_dask.model.baseline import bias_rmse
 from qmc_dask.solvers import settling
 
 

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 import qmc_dask
+from benchmarks.biases import bias_rmse
 from benchmarks.families import generate
 from qmc_dask import RTRMC, Binned, Gaussian, Gibbs, InputError, Probit, Student, Variational, fit, synthetic
 from qmc_dask.cli import main
-from qmc_dask.model.baseline import bias_rmse
 from qmc_dask.parallel.clusters import local_cluster
 from qmc_dask.solvers.bayes.tracking import Track
 from qmc_dask.solvers.bhaskar import nesterov, projected

@@ -52,8 +52,8 @@ def main() -> None:
 
 
 for command in (
-    demo.demo, data.ingest, data.info, data.split, data.generate, fitting.fit, using.evaluate, using.predict,
-    using.outliers, using.recommend, using.similar, using.complete, using.impute, using.loadings, using.report,
-    fitting.submit, fitting.status, fitting.cancel,
+    demo.demo, data.ingest, data.info, data.split, data.generate, fitting.fit, fitting.update, using.evaluate,
+    using.predict, using.outliers, using.recommend, using.similar, using.complete, using.impute, using.loadings,
+    using.report, fitting.submit, fitting.status, fitting.cancel,
 ):  # fmt: skip
     main.add_command(command)

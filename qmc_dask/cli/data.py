@@ -58,12 +58,13 @@ def info(path: str, as_json: bool, graph: bool, **given: Any) -> None:
 @click.argument("data")
 @click.argument("train")
 @click.argument("held_out", metavar="TEST")
-@click.option("--test", type=float, help="The share to hold out; by default 0.1.")
+@click.option("--test", type=float, help="The share to hold out; by default 0.1. With --by last, it may be a count.")
+@click.option("--by", type=click.Choice(["random", "time", "last"]), help="Chance, the latest of all, or each row's.")
 @click.option("--seed", type=click.IntRange(0))
 @options.reading
 @options.force
 def split(data: str, train: str, held_out: str, force: bool, **given: Any) -> None:
-    """Split data at random into two stores."""
+    """Split data into two stores."""
     from qmc_dask.ingestion import readers
     from qmc_dask.ingestion.pipeline import as_observations
     from qmc_dask.store import groups, locations
@@ -72,7 +73,7 @@ def split(data: str, train: str, held_out: str, force: bool, **given: Any) -> No
     for path in (train, held_out):
         groups.check_writable(path, "store", force)
     observations = as_observations(data, progress=True, **options.reading.take(given))
-    chosen = {name: given[name] for name in ("test", "seed") if given[name] is not None}
+    chosen = {name: given[name] for name in ("test", "seed", "by") if given[name] is not None}
     parts = observations.split(paths=(train, held_out), force=force, **chosen)
     options.show({"train": len(parts[0]), "test": len(parts[1])})
 

@@ -14,7 +14,6 @@ def demo(workers: int, n_observations: int) -> None:
     from qmc_dask import synthetic
     from qmc_dask.fitting import fit
     from qmc_dask.ingestion.pipeline import ingest
-    from qmc_dask.model.baseline import bias_rmse
     from qmc_dask.parallel import clusters
 
     click.echo("The first run also compiles the kernels, which takes some seconds.", err=True)
@@ -28,9 +27,9 @@ def demo(workers: int, n_observations: int) -> None:
             start = time.perf_counter()
             model = fit(train, solver="variational", client=client, progress=True)
             seconds = time.perf_counter() - start
-        errors, baseline = model.evaluate(test), bias_rmse(train.to_frame(), test.to_frame())
+        errors = model.evaluate(test)
     click.echo(
         f"Fitted {len(train):,} ratings on {workers} workers in {seconds:.1f} s. On {len(test):,} held-out ratings:"
     )
     click.echo(f"  qmc_dask                  RMSE {errors['rmse']:.4f}, log-loss {errors['log_loss']:.4f}")
-    click.echo(f"  baseline of biases alone  RMSE {baseline:.4f}")
+    click.echo(f"  baseline of biases alone  RMSE {errors['baseline_rmse']:.4f}")

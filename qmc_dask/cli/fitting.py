@@ -15,6 +15,7 @@ every = click.option(
 @click.argument("data", nargs=-1, required=True)
 @click.argument("model")
 @options.model_options
+@options.features
 @options.local
 @options.remote
 @click.option(
@@ -58,11 +59,37 @@ def fit(
 
 
 @click.command()
+@click.argument("model")
+@click.argument("data", nargs=-1, required=True)
+@click.argument("out")
+@options.reading
+@options.features
+@options.local
+@options.remote
+@options.force
+def update(model: str, data: tuple[str, ...], out: str, force: bool, **given: Any) -> None:
+    """Let MODEL learn from new DATA, without the old, and save it as OUT. With --force, that may be MODEL."""
+    from qmc_dask.ingestion import readers
+    from qmc_dask.model.model import load
+    from qmc_dask.store import groups, locations
+
+    features = options.features.take(given)
+    locations.check_apart([out], readers.places([*data, *features.values()]))
+    groups.check_writable(out, "model", force)
+    with options.running(given) as where:
+        new = data[0] if len(data) == 1 else list(data)
+        updated = load(model).update(new, **where, **features, **options.reading.take(given))
+    updated.save(out, force=force)
+    options.show(updated.summary())
+
+
+@click.command()
 @click.argument("data", nargs=-1, required=True)
 @click.argument("model")
 @click.option("--job", required=True, metavar="FOLDER", help="Where the job keeps its state, log and checkpoints.")
 @options.remote
 @options.model_options
+@options.features
 @every
 @options.force
 def submit(

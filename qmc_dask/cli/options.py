@@ -56,6 +56,8 @@ reading = Group(
     flag("--lower", "In place of values: column of the intervals' lower ends. A blank is open.", metavar="COL"),
     flag("--upper", "Column of their upper ends.", metavar="COL"),
     flag("--weight", "Column of confidence weights.", metavar="COL"),
+    flag("--time", "Column of times, by which the later of two entries counts.", metavar="COL"),
+    flag("--clicks", "Keep only that entries are there, and not their values.", bool),
     flag("--wide", "One line per row and one column per item.", bool),
     flag("--items", "Columns of a wide table to use, as in A1:O5 or q1,q2.", metavar="COLS"),
     flag("--drop", "Columns of a wide table to leave out.", metavar="COLS"),
@@ -75,6 +77,10 @@ reading = Group(
     flag("--header/--no-header", "Whether the first line names the columns.", bool),
     flag("--sheet", "The sheet of a workbook."),
     flag("--as-is", "Accept values that stand apart from the scale, and take numbers to share one.", bool),
+)
+features = Group(
+    flag("--row-features", "Numbers, categories and tags of the rows, with a column of ids.", metavar="FILE"),
+    flag("--column-features", "The same of the columns.", metavar="FILE"),
 )
 fitting = Group(
     flag("--rank", "Dimensions beside the biases.", int),
@@ -126,7 +132,7 @@ def fit_arguments(given: dict[str, Any]) -> dict[str, Any]:
     from qmc_dask.likelihoods import choice as likelihoods
     from qmc_dask.solvers import choice
 
-    arguments = fitting.take(given) | reading.take(given)
+    arguments = fitting.take(given) | features.take(given) | reading.take(given)
     if options := solver.take(given):
         if (chosen := choice.named(arguments.get("solver", "auto"), **options)) is None:
             raise InputError(

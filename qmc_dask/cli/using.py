@@ -4,18 +4,18 @@ from typing import Any
 
 import click
 
-from qmc_dask.errors import InputError
-
 from . import options
 
 count = click.option("-n", type=int, default=10, show_default=True, help="How many for each.")
 include_seen = click.option("--include-seen", is_flag=True, help="Leave nothing out.")
+by = click.option(
+    "--by", type=click.Choice(["both", "rating", "choice"]), help="The chance of choosing and liking, or only one."
+)
 
 
-def _left_out(data: str | None, include_seen: bool) -> Any:
-    if data and include_seen:
-        raise InputError(f"--include-seen leaves nothing out, so {data} would have no effect. Give only one of them.")
-    return False if include_seen else data
+def _seen(data: str | None, include_seen: bool) -> dict[str, Any]:
+    """Without data, a loaded model has to be told to go without."""
+    return {"seen": data or (False if include_seen else None), "include_seen": include_seen}
 
 
 @click.command()
@@ -25,6 +25,7 @@ def _left_out(data: str | None, include_seen: bool) -> Any:
 @click.option("--top", type=int, metavar="N", help="Also NDCG and recall of each row's top N.")
 @click.option("--seen", metavar="DATA", help="With --top: the training data, which is left out of the lists.")
 @include_seen
+@by
 @click.option("--relevant", metavar="VALUE", help="With --top: the least value that should be found.")
 @options.reading
 @options.cluster
@@ -36,15 +37,16 @@ def evaluate(
     seen: str | None,
     include_seen: bool,
     relevant: str | None,
+    by: str | None,
     **given: Any,
 ) -> None:
     """Measure a model's errors on held-out data."""
     from qmc_dask.model.model import load
 
-    fitted, left_out = load(model), _left_out(seen, include_seen)
+    fitted, left_out = load(model), _seen(seen, include_seen)
     with options.running(given) as where:
         errors = fitted.evaluate(
-            data, top=top, seen=left_out, relevant=relevant, **where, **options.reading.take(given)
+            data, top=top, relevant=relevant, by=by, **left_out, **where, **options.reading.take(given)
         )
     options.show(errors, as_json)
 
@@ -99,7 +101,9 @@ def outliers(model: str, data: str, threshold: float, out: str | None, force: bo
 @click.option("--allow", metavar="FILE", help="A file of the only column ids to consider, one to a line.")
 @click.option("--exclude", metavar="FILE", help="A file of column ids to pass over.")
 @click.option("--fold-in", "new", metavar="DATA", help="First add the new rows and columns in this data.")
+@options.features
 @include_seen
+@by
 @options.results
 @options.cluster
 @options.force
@@ -109,6 +113,7 @@ def recommend(
     n: int,
     rows: tuple[str, ...],
     new: str | None,
+    by: str | None,
     include_seen: bool,
     out: str | None,
     force: bool,
@@ -116,7 +121,7 @@ def recommend(
     exclude: str | None,
     **given: Any,
 ) -> None:
-    """List each row's best columns, leaving out those that it has in DATA."""
+    """List each row's best columns, going by those that it has in DATA and leaving them out."""
     from qmc_dask.ingestion import readers
     from qmc_dask.ingestion.id_lists import read_ids
     from qmc_dask.ingestion.pipeline import without_options
@@ -124,15 +129,17 @@ def recommend(
     from qmc_dask.store import locations
 
     files = {"allow": allow, "exclude": exclude}
-    locations.check_apart([out], readers.places([model, new, *(path for path in files.values() if path != "-")]))
+    features = options.features.take(given)
+    inputs = [model, new, *features.values(), *(path for path in files.values() if path != "-")]
+    locations.check_apart([out], readers.places(inputs))
     locations.check_apart([out], ["/dev/stdin"] if "-" in files.values() else [])
     lists = {name: read_ids(path) for name, path in files.items() if path is not None}
     fitted = load(model)
     with without_options():
-        fitted = fitted.fold_in(new) if new else fitted
-    left_out = _left_out(data, include_seen)
+        fitted = fitted.fold_in(new, **features) if new or features else fitted
+    wishes = {"by": by or "both"} | _seen(data, include_seen) | lists
     with options.running(given) as where:
-        fitted.write_recommendations(out, list(rows) or None, n, left_out, force=force, **where, **lists)
+        fitted.write_recommendations(out, list(rows) or None, n, force=force, **where, **wishes)
 
 
 @click.command()
@@ -151,7 +158,8 @@ def similar(model: str, ids: tuple[str, ...], n: int, axis: str, out: str | None
     from qmc_dask.store import outputs
 
     outputs.check_file(out, force, readers.places([model]))
-    write_batches([recommending.similar(load(model).matrix, list(ids), n, axis)], out)
+    fitted = load(model)
+    write_batches([recommending.similar(fitted.matrix, fitted.catalogue, list(ids), n, axis)], out)
 
 
 @click.command()

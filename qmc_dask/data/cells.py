@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from dask.base import is_dask_collection
+lazy import pandas as pd
 
 from qmc_dask.errors import InputError
 from qmc_dask.kernels import assembly
@@ -34,7 +35,7 @@ class Coded(NamedTuple):
     def decoded(self) -> Any:
         return self.distinct.take(self.codes)
 
-    def where(self, keep: np.ndarray) -> "Coded":
+    def where(self, keep: np.ndarray) -> Coded:
         return Coded(self.codes[keep], self.distinct)
 
     def refuse(self, faulty: np.ndarray, reason: str) -> None:
@@ -45,7 +46,7 @@ class Coded(NamedTuple):
             shown = repr(value.as_py()) if isinstance(value, pa.Scalar) else repr(value.item()).removesuffix(".0")
             raise BadCell(position, reason.replace("{}", shown, 1))
 
-    def trimmed(self) -> "Coded":
+    def trimmed(self) -> Coded:
         """Without the unused values."""
         used = assembly.count(self.codes, len(self.distinct)) > 0
         renumber = (used.cumsum() - 1).astype(np.uint32)
@@ -74,10 +75,8 @@ def as_column(values: Any) -> Any:
         is_mixed = pa.types.is_floating(array.type) and (dtype is None or dtype == np.dtype(object))
         if not is_own_text and not (is_mixed and any(isinstance(x, Integral) and abs(int(x)) > 2**53 for x in values)):
             return _from_arrow(array)
-    except (pa.ArrowException, OverflowError, TypeError):
+    except pa.ArrowException, OverflowError, TypeError:
         pass
-    import pandas as pd
-
     return pa.array([None if pd.isna(x) is True else spell(x, k) for k, x in enumerate(values)], pa.string())
 
 

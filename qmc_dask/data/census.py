@@ -29,7 +29,7 @@ class Census:
     has_empty_cells: bool = False
 
     @classmethod
-    def of(cls, names: Array, numbers: Array, words: dict[str, Counter[str]], orders: dict[str, list[str]]) -> "Census":
+    def of(cls, names: Array, numbers: Array, words: dict[str, Counter[str]], orders: dict[str, list[str]]) -> Census:
         """`numbers` has a line for each column, with NaN for blanks and words."""
         rising = np.sort(numbers, axis=1)
         is_first = ~np.isnan(rising)
@@ -44,7 +44,7 @@ class Census:
         return cls(names, sizes, are_whole, are_complete, columns, rising.ravel()[firsts[kept]], counts, words, orders)
 
     @classmethod
-    def merge(cls, parts: Sequence["Census"]) -> "Census | None":
+    def merge(cls, parts: Sequence[Census]) -> Census | None:
         if len(parts) < 2:
             return parts[0] if parts else None
         names = np.array(list(dict.fromkeys(name for part in parts for name in part.names)), object)

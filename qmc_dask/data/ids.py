@@ -4,7 +4,7 @@ A set of ids is int64 if every one is a whole number, and text otherwise.
 """
 
 import unicodedata
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from qmc_dask.kernels import assembly
 
 from .cells import Coded, as_column, code_text, matches, spell, to_numpy
 
-Ids: TypeAlias = Any  # A NumPy array of int64, or an Arrow array of strings.
+type Ids = Any  # A NumPy array of int64, or an Arrow array of strings.
 FORMULA = r"[=']|[+@-].*[^\pL\pN_.-]"  # The start of text that a spreadsheet could run, or that looks guarded.
 WHOLE = r"^(0|-?[1-9][0-9]{0,18})$"
 
@@ -120,6 +120,13 @@ def is_text(table: np.ndarray) -> bool:
 def to_array(ids: Ids) -> np.ndarray:
     """Ids as users see them: int64, or objects that are str."""
     return np.array(ids.to_pylist(), dtype=object) if isinstance(ids, pa.Array) else ids
+
+
+def with_numbers(text: np.ndarray) -> np.ndarray:
+    """Text ids, with integers in place of those that spell one."""
+    mixed, is_whole = text.copy(), matches(from_array(text), WHOLE)
+    mixed[is_whole] = [int(x) for x in text[is_whole]]
+    return mixed
 
 
 def from_array(ids: np.ndarray) -> Ids:

@@ -19,7 +19,7 @@ class Index:
         self.table = table
 
     @staticmethod
-    def of(table: np.ndarray | StoredArray) -> "Index":
+    def of(table: np.ndarray | StoredArray) -> Index:
         return StoredIndex(table) if isinstance(table, StoredArray) else Index(table)
 
     def find(self, ids: Ids) -> np.ndarray:

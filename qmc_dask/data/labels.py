@@ -4,14 +4,12 @@ Blocks are cut along the longer side, and inside a fit that side is called the r
 the user's columns. Public names always use the user's orientation.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from .levels import Levels
 from .scales import Scales
-
-T = TypeVar("T")
 
 
 class Labels(NamedTuple):
@@ -35,6 +33,6 @@ class Labels(NamedTuple):
     def column_ids(self) -> np.ndarray:
         return self.long_ids if self.transposed else self.short_ids
 
-    def orient(self, a: T, b: T) -> tuple[T, T]:
+    def orient[T](self, a: T, b: T) -> tuple[T, T]:
         """Swap a pair between the user's order and ours."""
         return (b, a) if self.transposed else (a, b)

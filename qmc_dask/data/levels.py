@@ -22,7 +22,7 @@ class Levels:
     declared: bool = False  # Whether the user gave them.
 
     @classmethod
-    def of(cls, listed: Sequence[Any], declared: bool = False) -> "Levels":
+    def of(cls, listed: Sequence[Any], declared: bool = False) -> Levels:
         are_words = any(isinstance(value, str) for value in listed)
         return cls(np.array(listed, dtype=object if are_words else None), declared)
 
@@ -35,6 +35,11 @@ class Levels:
     @property
     def are_words(self) -> bool:
         return self.values.dtype == object
+
+    @property
+    def are_clicks(self) -> bool:
+        """Whether entries only say that they are there."""
+        return self.tolist() == [1]
 
     @property
     def are_few(self) -> bool:
@@ -73,7 +78,7 @@ class Levels:
             return self.numbers[block.levels]
         return intervals.middles(block.intervals) if len(block.intervals) else block.values
 
-    def whole_if_possible(self) -> "Levels":
+    def whole_if_possible(self) -> Levels:
         """With integers in place of floats that are all whole."""
         if self.are_words or (self.values % 1).any() or (abs(self.values) >= 2**53).any():
             return self

@@ -28,7 +28,7 @@ class Magnitudes(NamedTuple):
     short: Array
 
     @classmethod
-    def of(cls, data: Observations, origin: float, typical: float, runner: Runner) -> "Magnitudes":
+    def of(cls, data: Observations, origin: float, typical: float, runner: Runner) -> Magnitudes:
         """`typical` is about the distance of a value from the `origin`."""
         short, centre, runner = np.zeros(len(data.labels.short_ids)), float(np.log(typical)), data.for_one_pass(runner)
         for _ in range(PASSES):

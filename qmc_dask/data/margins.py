@@ -41,7 +41,7 @@ class ColumnBins(NamedTuple):
     counts: Array
 
     @classmethod
-    def of(cls, scale: Scale, numbers: Array) -> "ColumnBins":
+    def of(cls, scale: Scale, numbers: Array) -> ColumnBins:
         if scale.levels:
             levels = scale.levels.numbers
             counts = np.bincount(scale.levels.nearest(numbers), minlength=len(levels))
@@ -94,7 +94,7 @@ class Facets(NamedTuple):
     answers: Array
 
     @classmethod
-    def of(cls, margins: list[Margin]) -> "Facets":
+    def of(cls, margins: list[Margin]) -> Facets:
         firsts, thresholds, answers, n_levels = [0], list[Array](), [], 0
         for margin in margins:
             answers += [[n_levels + level for level in levels] for levels in margin.answers]
@@ -125,12 +125,12 @@ class Margins:
     bins: ColumnBins
 
     @classmethod
-    def of(cls, scales: Scales, chunks: tuple[Chunk, ...], counts: Array, runner: Runner) -> "Margins":
+    def of(cls, scales: Scales, chunks: tuple[Chunk, ...], counts: Array, runner: Runner) -> Margins:
         """For columns with these counts of observations. Large ones are sampled."""
         rates = min(MOST_IN_COLUMN, MOST_SAMPLED / len(counts)) / np.maximum(counts, 1)
         columns, numbers = join_rows(list(runner.each(_sample, zip(chunks), rates.astype(np.float32))))
         starts, order = group(columns, len(counts))
-        parts = list(map(ColumnBins.of, scales.by_name.values(), np.split(numbers[order], starts[1:-1])))
+        parts = list(map(ColumnBins.of, scales.by_name.values(), np.split(numbers[order], starts[1:-1]), strict=True))
         return cls(scales, np.cumsum([0, *(len(part.tops) for part in parts)]), join_rows(parts))
 
     @cached_property

@@ -5,11 +5,13 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
 
 from qmc_dask.display import Summarised
+from qmc_dask.errors import InputError
 from qmc_dask.kernels.block import Block, join
 from qmc_dask.parallel.choice import choose_runner
 from qmc_dask.parallel.layouts import Bounds
@@ -22,6 +24,7 @@ from . import schema
 from .chunks import (
     Chunk,
     StoredChunk,
+    has_times,
     load_chunk,
     only_columns,
     read_columns,
@@ -29,11 +32,8 @@ from .chunks import (
 )
 from .labels import Labels
 from .scales import Scale
-from .splitting import Split
+from .splitting import AtRandom, ByTime, Last, LastInColumns, Split, check_last, part_of
 from .tally import Tally, make_chunks
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 BLOCK_SIZE = 4_000_000  # Observations in a block of a fit, unless the columns are too many for that.
 COPYING = 5e-8  # About the seconds that it takes to make and store an observation.
@@ -152,15 +152,18 @@ class Observations(Summarised):
         is_whole = self.stored and isinstance(self.chunks[0], StoredChunk)
         return schema.lazy_counts(self.stored, self.tally) if self.stored and is_whole else self.tally.counts
 
-    def reader(self, start: int, stop: int) -> Callable[[], Block]:
+    def reader(self, start: int, stop: int, with_times: bool = False) -> Callable[[], Block]:
         """A call that loads rows ``start:stop`` of the longer side, and carries no more than it needs."""
         chunks = [c for c in self.chunks if c.first < stop and start < c.first + c.height] or [self.chunks[0]]
-        return partial(read_rows, [c.cut(start, stop) if isinstance(c, Block) else c for c in chunks], start, stop)
+        near = [load_chunk(c, with_times).cut(start, stop) if isinstance(c, Block) else c for c in chunks]
+        return partial(read_rows, near, start, stop, with_times)
 
-    def column_reader(self, start: int, stop: int) -> Callable[[], Block]:
+    def column_reader(self, start: int, stop: int, with_times: bool = False) -> Callable[[], Block]:
         """A call that loads columns ``start:stop`` as the rows of a block. From a store it reads every chunk."""
-        chunks = [only_columns(chunk, start, stop) if isinstance(chunk, Block) else chunk for chunk in self.chunks]
-        return partial(read_columns, chunks, start, stop)
+        near = [
+            only_columns(load_chunk(c, with_times), start, stop) if isinstance(c, Block) else c for c in self.chunks
+        ]
+        return partial(read_columns, near, start, stop, with_times)
 
     def bounds(self, slots: int) -> Bounds:
         """For each slot, the row bounds of its blocks."""
@@ -176,9 +179,18 @@ class Observations(Summarised):
         return parts
 
     def split(
-        self, test: float = 0.1, seed: int = 0, *, paths: tuple[Location, Location] | None = None, force: bool = False
-    ) -> tuple["Observations", "Observations"]:
-        """Hold out each observation with probability `test`. Both parts keep all ids and levels.
+        self,
+        test: float = 0.1,
+        seed: int = 0,
+        *,
+        by: str = "random",
+        paths: tuple[Location, Location] | None = None,
+        force: bool = False,
+    ) -> tuple[Observations, Observations]:
+        """Hold out the share `test` of the observations. Both parts keep all ids and levels.
+
+        By "random" each has that probability. By "time" they are the latest of all. By "last" they are each row's
+        latest, at least one and never all; `test` may then be a whole number of them.
 
         They are written to `paths` (train, test) if given, and otherwise stay in memory.
         """
@@ -186,20 +198,20 @@ class Observations(Summarised):
         runner = choose_runner(work=lambda: COPYING * len(self)) if paths else Runner()
         with ExitStack() as stack:  # Neither is published until both are whole.
             drafts = [stack.enter_context(Draft(path, "store", force)) for path in paths] if paths else [None, None]
-            split = Split.draw(self.chunks, len(self), test, seed, runner)
+            split = self._split(by, test, seed, runner)
             train = gather(self.labels, self._part(split, held_out=False), runner, drafts[0])
             held_out = gather(self.labels, self._part(split, held_out=True), runner, drafts[1])
             return publish(train, drafts[0], {}), publish(held_out, drafts[1], {})
 
-    def split_in_place(self, test: float, seed: int, runner: Runner) -> tuple["Observations", "Observations"]:
+    def split_in_place(self, test: float, seed: int, runner: Runner) -> tuple[Observations, Observations]:
         """As `split`, for a fit."""
-        split = Split.draw(self.chunks, len(self), test, seed, self.for_one_pass(runner))
-        train, held_out = (self.derive(self._part(split, is_held_out), runner) for is_held_out in (False, True))
+        split = AtRandom.draw(self.chunks, len(self), test, seed, self.for_one_pass(runner))
+        train, held_out = (self.derive(self._part(split, x, with_times=False), runner) for x in (False, True))
         return train, held_out
 
     def derive(
         self, makers: Iterable[Callable[[], Block]], runner: Runner, labels: Labels | None = None
-    ) -> "Observations":
+    ) -> Observations:
         """With a call that remakes each chunk. What comes of a store is not held, but made whenever it is read."""
         labels = labels or self.labels
         tally, chunks = make_chunks(labels, makers, self.for_one_pass(runner), None, derived=self.stored is not None)
@@ -209,36 +221,56 @@ class Observations(Summarised):
         """For one pass over the chunks. Those in memory are not worth sending to a cluster for that."""
         return Runner() if runner.is_cluster and self.stored is None else runner
 
-    def in_memory(self) -> "Observations":
-        return replace(self, chunks=tuple(map(load_chunk, self.chunks)), stored=None)
+    def in_memory(self) -> Observations:
+        return replace(self, chunks=tuple(load_chunk(x, with_times=True) for x in self.chunks), stored=None)
 
-    def save(self, path: Location, *, force: bool = False) -> "Observations":
+    def save(self, path: Location, *, force: bool = False) -> Observations:
         """Write a store, and return the observations as read from it."""
         locations.check_apart([path], self._places)
         return build(
-            self.labels, [partial(load_chunk, chunk) for chunk in self.chunks], len(self), path, force, self.notes
+            self.labels,
+            [partial(load_chunk, chunk, with_times=True) for chunk in self.chunks],
+            len(self),
+            path,
+            force,
+            self.notes,
         )
 
     @property
     def _places(self) -> list[str]:
         return [self.stored.url] if self.stored else []
 
-    def _part(self, split: Split, held_out: bool) -> list[Callable[[], Block]]:
-        return [partial(split.part, chunk, held_out) for chunk in self.chunks]
+    def _split(self, by: str, test: float, seed: int, runner: Runner) -> Split:
+        if by == "random":
+            return AtRandom.draw(self.chunks, len(self), test, seed, runner)
+        if by not in ("time", "last"):
+            raise InputError(f"by must be 'random', 'time' or 'last', not {by!r}.")
+        if not any(map(has_times, self.chunks)):
+            raise InputError("These observations have no times. Name their column with --time, as they are read.")
+        if by == "time":
+            return ByTime.find(self.chunks, len(self), test, runner)
+        if not self.labels.transposed:
+            return Last(check_last(test))
+        ends = pairwise(even_cuts(self.tally.short_counts, -(-len(self) // (4 * BLOCK_SIZE))))
+        return LastInColumns.find((self.column_reader(*x, with_times=True) for x in ends), check_last(test), runner)
 
-    def to_frame(self) -> "pd.DataFrame":
-        """Every observation in memory, as columns row, column, value or else lower and upper, and any weight."""
-        import pandas as pd
+    def _part(self, split: Split, held_out: bool, with_times: bool = True) -> list[Callable[[], Block]]:
+        return [partial(part_of, chunk, split, held_out, with_times) for chunk in self.chunks]
 
-        block = join([load_chunk(chunk) for chunk in self.chunks])
+    def to_frame(self, times: bool = False) -> pd.DataFrame:
+        """Every observation in memory, as columns row, column, value or else lower and upper, and any weight.
+
+        With `times` there is also any time, in which a date is Unix seconds.
+        """
+        block = join([load_chunk(chunk, times) for chunk in self.chunks])
         rows, columns = self.labels.orient(self.labels.long_ids[block.rows], self.labels.short_ids[block.columns])
         values = self.labels.scales.values_of(self.column_ids, block.columns, self.labels.levels.decode(block.observed))
         observed = {"lower": values.real, "upper": values.imag} if self.labels.are_intervals else {"value": values}
         frame = pd.DataFrame({"row": rows, "column": columns} | observed)
-        return frame if block.given_weights is None else frame.assign(weight=block.weights)
+        return frame.assign(**{name: x for name, x in [("weight", block.weights), ("time", block.times)] if len(x)})
 
     @classmethod
-    def open(cls, path: Location) -> "Observations":
+    def open(cls, path: Location) -> Observations:
         """The observations in a store. Only ids and counts are read now."""
         stored = Stored.open(path, "store")
         labels, tally = schema.read_labels(stored), schema.read_tally(stored)

@@ -44,7 +44,7 @@ class Scales:
     left_alone: dict[str, str] = field(default_factory=dict)  # The columns that are not fitted, with what they hold.
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Scales":
+    def from_json(cls, stored: dict[str, Any]) -> Scales:
         by_name = {name: Scale(kind, Levels.of(levels)) for name, kind, levels in stored.get("columns", [])}
         return cls(by_name, stored.get("left_alone", {}))
 
@@ -58,7 +58,7 @@ class Scales:
     def __getitem__(self, column_id: Any) -> Scale:
         return self.by_name[str(column_id)]
 
-    def only(self, column_ids: Array) -> "Scales":
+    def only(self, column_ids: Array) -> Scales:
         """Those of these columns, in this order."""
         return Scales({str(name): self[name] for name in column_ids}, self.left_alone) if self else self
 

@@ -36,7 +36,7 @@ class Survey:
     intervals: Array  # Likewise. If there are any, the values are their middles.
 
     @classmethod
-    def of(cls, data: Observations, runner: Runner) -> "Survey":
+    def of(cls, data: Observations, runner: Runner) -> Survey:
         """The sample does not depend on how the data is cut into chunks."""
         jobs = ((chunk,) for chunk in data.chunks)
         values, *others = join_rows(

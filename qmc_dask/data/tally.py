@@ -46,10 +46,10 @@ class _Spread(NamedTuple):
     squares: float  # Of their deviations from the mean.
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "_Spread":
+    def of(cls, values: np.ndarray) -> _Spread:
         return cls(len(values), values.mean(), values.var() * len(values)) if len(values) else cls(0, 0.0, 0.0)
 
-    def pooled(self, other: "_Spread") -> "_Spread":
+    def pooled(self, other: _Spread) -> _Spread:
         """Chan, Golub and LeVeque's update, in which nothing cancels."""
         if not self.size:
             return other

@@ -20,6 +20,7 @@ class Triples(NamedTuple):
     numbered: int = 0  # Lines of a wide table that have numbers for ids. Those count from 0 in each piece.
     census: Census | None = None  # Of a wide table's columns, while their scales are unknown. Any words are only there.
     mirrored: int = 0  # Entries that a symmetric matrix implies, and does not list.
+    times: np.ndarray | None = None  # float64, with NaN where there is none
 
     @property
     def size(self) -> int:
@@ -29,26 +30,36 @@ class Triples(NamedTuple):
     def weights_or_ones(self) -> np.ndarray:
         return np.ones(self.size, np.float32) if self.weights is None else self.weights
 
-    def shifted(self, offset: int) -> "Triples":
+    @property
+    def times_or_nans(self) -> np.ndarray:
+        return np.full(self.size, np.nan) if self.times is None else self.times
+
+    def as_clicks(self) -> Triples:
+        """Without values or weights. A value of 0 is no click."""
+        clicks = Coded(self.values.codes, np.where(self.values.distinct == 0, np.nan, 1.0))
+        return self._replace(values=clicks, weights=None).without_missing()
+
+    def shifted(self, offset: int) -> Triples:
         """With numbered lines counting from `offset`."""
         if not self.numbered:
             return self
         return self._replace(rows=Coded(self.rows.codes, self.rows.distinct + offset))
 
-    def where(self, keep: np.ndarray) -> "Triples":
+    def where(self, keep: np.ndarray) -> Triples:
         """Only the marked entries. The others' ids remain among the distinct ones."""
         return self._replace(
             rows=self.rows.where(keep),
             columns=self.columns.where(keep),
             values=self.values.where(keep).trimmed(),
             weights=None if self.weights is None else self.weights[keep],
+            times=None if self.times is None else self.times[keep],
         )
 
-    def trimmed(self) -> "Triples":
+    def trimmed(self) -> Triples:
         """Without the ids that no entry has."""
         return self._replace(rows=self.rows.trimmed(), columns=self.columns.trimmed())
 
-    def without_missing(self) -> "Triples":
+    def without_missing(self) -> Triples:
         """Drop and count the entries with no value or no weight."""
         blank = np.isnan(self.values.distinct)
         if not blank.any() and (self.weights is None or self.weights.all()):
@@ -66,6 +77,7 @@ def join(parts: list[Triples]) -> Triples:
         return parts[0]
     offsets = np.cumsum([0, *(part.numbered for part in parts)]).tolist()
     is_weighted = any(part.weights is not None for part in parts)
+    is_timed = any(part.times is not None for part in parts)
     return Triples(
         rows=concatenate([part.shifted(offset).rows for part, offset in zip(parts, offsets, strict=False)]),
         columns=concatenate([part.columns for part in parts]),
@@ -75,6 +87,7 @@ def join(parts: list[Triples]) -> Triples:
         numbered=offsets[-1],
         census=Census.merge([part.census for part in parts if part.census]),
         mirrored=sum(part.mirrored for part in parts),
+        times=np.concatenate([part.times_or_nans for part in parts]) if is_timed else None,
     )
 
 

@@ -38,6 +38,13 @@ def files_agree_on_order(scan: Scan, options: Options) -> None:
     guesses.check_order(scan.sources)
 
 
+def files_agree_on_values(scan: Scan, options: Options) -> None:
+    """Fails if one file has ratings and the next only pairs, which would pass for ratings of 1."""
+    lacking = [x for x in scan.sources if x.layout and not x.layout.has_values]
+    if lacking and not options.clicks and scan.histogram.values.tolist() != [1]:
+        raise InputError(f"{lacking[0].description} has no values, unlike the rest. To use none, give --clicks.")
+
+
 def is_not_wide(scan: Scan, options: Options) -> None:
     """Fails on ``ann,4,5`` and ``bob,3,4`` without --wide."""
     layouts = [source.layout for source in scan.sources if source.layout and "column" in source.layout.guessed]
@@ -53,11 +60,12 @@ def ids_are_spelled_alike(scan: Scan, options: Options) -> None:
 
 
 def values_vary(scan: Scan, options: Options) -> None:
-    """Fails if every value is 1."""
-    if options.checks_values and scan.histogram.complete and len(scan.histogram.values) == 1:
+    """Fails if every value is 5. Ones are clicks."""
+    is_constant = scan.histogram.complete and len(scan.histogram.values) == 1
+    if options.checks_values and is_constant and (options.wide or scan.histogram.values[0] != 1):
         raise InputError(
             f"Every value is {scan.histogram.values[0]:g}, so there is nothing to learn. "
-            f"Are the right columns in use? ({scan.describe()})"
+            f"Are the right columns in use? If these are clicks, give --clicks. ({scan.describe()})"
         )
 
 
@@ -73,6 +81,7 @@ CHECKS = (
     has_what_was_promised,
     is_within_limits,
     files_agree_on_order,
+    files_agree_on_values,
     is_not_wide,
     ids_are_spelled_alike,
     values_vary,

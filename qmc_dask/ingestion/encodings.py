@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+lazy import chardet
 
 from qmc_dask.errors import InputError
 
@@ -15,8 +16,6 @@ LEAD, LEAST_CONFIDENCE = 3, 0.005
 
 def detect(block: bytes, name: str) -> str:
     """The encoding of a block from the file `name`. A choice that could be wrong comes with a warning."""
-    import chardet
-
     sample = block if block.isascii() or b"\0" in block else _lines_beyond_ascii(block)
     era = chardet.EncodingEra.MODERN_WEB
     guesses = chardet.detect_all(sample, ignore_threshold=True, encoding_era=era, prefer_superset=not block.isascii())

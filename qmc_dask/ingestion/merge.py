@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     levels: Levels
     bounds: np.ndarray  # Chunk k holds the rows from bounds[k] up to bounds[k + 1].
     is_weighted: bool
+    is_timed: bool
     are_intervals: bool
 
 
@@ -52,6 +53,7 @@ class Entries(NamedTuple):
     columns: np.ndarray
     observed: np.ndarray
     weights: np.ndarray | None
+    times: np.ndarray | None
 
 
 class Hand(NamedTuple):
@@ -68,7 +70,16 @@ def merge(
     long, short = labels.orient(scan.rows, scan.columns)
     bounds = _chunk_bounds(long, -(-scan.size // (STORED_CHUNK if draft else MEMORY_CHUNK)), runner.slots())
     long_ids, short_ids = _runs(long.ids, spill.shared_url("long")), _runs(short.ids, spill.shared_url("short"))
-    plan = Plan(long_ids, short_ids, labels.transposed, labels.levels, bounds, scan.is_weighted, labels.are_intervals)
+    plan = Plan(
+        long_ids,
+        short_ids,
+        labels.transposed,
+        labels.levels,
+        bounds,
+        scan.is_weighted,
+        scan.is_timed,
+        labels.are_intervals,
+    )
 
     def jobs() -> Iterator[tuple[Any, ...]]:
         for number in range(len(scan.pieces)):  # Each piece is let go as soon as it is dealt.
@@ -117,23 +128,25 @@ def _deal(plan: Plan, piece: Triples, first_line: int, url: str | None) -> tuple
     columns = _positions(short.distinct, plan.short_ids)
     chunks = (np.searchsorted(plan.bounds, rows, "right") - 1).astype(np.uint32)
     starts, places = assembly.places(chunks, long.codes, len(plan.bounds) - 1)
-    weights = None
-    if plan.is_weighted:
-        weights = assembly.put(triples.weights_or_ones, np.arange(triples.size, dtype=np.uint32), places)
+
+    def dealt(array: np.ndarray) -> np.ndarray:
+        return assembly.put(array, np.arange(triples.size, dtype=np.uint32), places)
+
     values = triples.values.distinct
     observed = intervals.as_intervals(values) if plan.are_intervals else plan.levels.encode(values)
     entries = Entries(
         rows=assembly.put((rows - plan.bounds[chunks]).astype(np.uint32), long.codes, places),
         columns=assembly.put(columns, short.codes, places),
         observed=assembly.put(observed, triples.values.codes, places),
-        weights=weights,
+        weights=dealt(triples.weights_or_ones) if plan.is_weighted else None,
+        times=dealt(triples.times_or_nans) if plan.is_timed else None,
     )
     return put_aside(entries, url), starts
 
 
 def _sort(hands: list[Hand], first: int, height: int, width: int) -> Block:
-    """One chunk, with the last of any duplicates."""
+    """One chunk, with the latest of any duplicates."""
     entries = join_rows([cut_rows(*hand) for hand in hands])
-    starts, columns, order = assembly.arrange(entries.rows, entries.columns, height, width)
-    weights = None if entries.weights is None else assembly.take(entries.weights, order)
-    return Block.of(first, starts, columns, assembly.take(entries.observed, order), weights)
+    starts, columns, order = assembly.arrange(entries.rows, entries.columns, height, width, entries.times)
+    weights, times = (None if x is None else assembly.take(x, order) for x in (entries.weights, entries.times))
+    return Block.of(first, starts, columns, assembly.take(entries.observed, order), weights, times)

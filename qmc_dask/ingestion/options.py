@@ -20,9 +20,11 @@ BLANKS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "none
 _GROUPED = re.compile(r"[+-]?[0-9]{1,3}([.,][0-9]{3})+[.,][0-9]+")  # As in 1,250.5 or 1.250,5.
 
 # The options that only some sources take. The others concern values, which every source has.
-TABLE = frozenset(["row", "column", "value", "lower", "upper", "weight", "wide", "items", "drop", "types", "decimal"])
+TABLE = frozenset(
+    ["row", "column", "value", "lower", "upper", "weight", "time", "wide", "items", "drop", "types", "decimal"]
+)
 OF_SOME_SOURCES = TABLE | {"separator", "encoding", "header", "sheet"}
-KEYWORDS = OF_SOME_SOURCES | {"levels", "missing", "as_is"}
+KEYWORDS = OF_SOME_SOURCES | {"levels", "missing", "as_is", "clicks"}
 
 
 def folded(text: str) -> str:
@@ -71,6 +73,11 @@ class Options:
         The columns of a long table. In a wide table, `row` is the column of ids.
     lower, upper
         In place of `value`: the ends of an interval that holds it. A blank or infinite end is open.
+    time
+        The column of times: numbers, or dates with the year first. One that is named and spelled as such is found
+        without this. Of two entries for one pair the later counts, and `split` can go by them.
+    clicks
+        Keep only that entries are there, unless their value is 0. Two columns, or all ones, are clicks without this.
     wide
         One line per row and one column per item, as in a survey.
     items, drop
@@ -106,21 +113,26 @@ class Options:
     lower: str | int | None = None
     upper: str | int | None = None
     types: Mapping[Any, str | Sequence[Any]] | str | Sequence[str] | None = None
+    time: str | int | None = None
+    clicks: bool = False
 
     # The package sets the rest, and users cannot.
     pairs: bool = False  # Only ids are wanted.
+    needs_values: bool = False  # Two columns cannot be clicks.
     by_line: bool = False  # A wide table's rows are its lines, whatever ids they have.
     refused: tuple[Sequence[float], str] | None = None  # Values whose line is sought, and what is wrong with them.
     takes_census: bool = False  # A wide table's scales are unknown, so words are counted and not refused.
     scales: Scales = field(default_factory=Scales)  # Once they are known.
 
     def __post_init__(self) -> None:
-        if self.wide and (idle := sorted(self.particular & {"column", "value", "lower", "upper", "weight"})):
+        if self.wide and (idle := sorted(self.particular & {"column", "value", "lower", "upper", "weight", "time"})):
             raise InputError(f"A wide table takes --row, --items and --drop, and not --{idle[0]}.")
         if self.has_intervals and (None in (self.lower, self.upper) or self.particular & {"value"} or self.declared):
             raise InputError("Intervals need both --lower and --upper, and take neither --value nor --levels.")
         if self.types is not None and self.declared:
             raise InputError("--levels puts all columns on one scale, and --types each on its own. Give only one.")
+        if self.clicks and (self.has_intervals or self.types is not None or self.declared):
+            raise InputError("Clicks have no values, so they take no --levels, --types, --lower or --upper.")
         _ = self.given_scales
         if not self.wide and (self.items is not None or self.drop is not None):
             raise InputError("--items and --drop pick the columns of a wide table: add --wide.")
@@ -132,7 +144,7 @@ class Options:
             _check_levels(self.declared)
 
     @classmethod
-    def from_keywords(cls, given: Mapping[str, Any]) -> "Options":
+    def from_keywords(cls, given: Mapping[str, Any]) -> Options:
         """The options that a user gave to a function."""
         if unknown := [name for name in given if name not in KEYWORDS]:
             raise InputError(f"There is no option called {unknown[0]!r}. `help(qmc_dask.Options)` lists those of data.")
@@ -141,6 +153,12 @@ class Options:
     @property
     def has_intervals(self) -> bool:
         return (self.lower, self.upper) != (None, None)
+
+    @property
+    def may_lack_values(self) -> bool:
+        """Whether entries that have only ids will do."""
+        wants_values = self.needs_values or self.wide or self.declared or self.has_intervals or self.value is not None
+        return self.pairs or not wants_values
 
     @cached_property
     def given_scales(self) -> dict[str | int, Scale]:
@@ -195,11 +213,11 @@ class Options:
     @property
     def checks_values(self) -> bool:
         """Whether the values are to be checked for strays, all together. Declared levels leave no doubt."""
-        return not (self.as_is or self.declared or self.scales or self.has_intervals)
+        return not (self.as_is or self.clicks or self.declared or self.scales or self.has_intervals)
 
     @property
     def needs_census(self) -> bool:
-        return self.wide and not (self.pairs or self.declared or self.scales or self.scales.left_alone)
+        return self.wide and not (self.pairs or self.clicks or self.declared or self.scales or self.scales.left_alone)
 
     @property
     def particular(self) -> set[str]:
@@ -211,7 +229,8 @@ class Options:
     def column_names(self) -> set[str]:
         """The columns that are given by name, folded. A table must have a header to have them."""
         listed = [end for item in self.selection("items") + self.selection("drop") for end in (item, *item.split(":"))]
-        given = [self.row, self.column, self.value, self.lower, self.upper, self.weight, *listed, *self.given_scales]
+        given = [self.row, self.column, self.value, self.lower, self.upper, self.weight, self.time, *listed]
+        given += self.given_scales
         return {folded(name.strip()) for name in given if isinstance(name, str) and number(name) is None} - {""}
 
     def advise(self, name: str, more: Iterable[str]) -> str:

@@ -60,7 +60,7 @@ def ingest(
     Parameters
     ----------
     source
-        A file, folder, glob or URL, or a list of them; a ``(rows, columns, values[, weights])`` tuple; a
+        A file, folder, glob or URL, or a list of them; a ``(rows, columns[, values[, weights]])`` tuple; a
         pandas, Arrow or Dask frame; a sparse matrix; or a NumPy matrix with NaN or a mask.
     path
         Where to write a store. Without it the observations stay in memory.

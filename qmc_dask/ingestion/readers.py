@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -56,7 +57,7 @@ def size_on_disk(data: Any) -> int:
 def options_for(data: Any, **given: Any) -> Options:
     """The options given, and the levels that a store or a pandas frame's own types declare."""
     options = Options.from_keywords(given)
-    if options.levels is not None or options.wide:  # A wide table's census shows its types.
+    if options.levels is not None or options.wide or options.clicks:  # A wide table's census shows its types.
         return options
     if hasattr(data, "isetitem"):
         return replace(options, levels=frames.ordered_levels(data, options))
@@ -79,7 +80,13 @@ def sources(data: Any, options: Options, tasks: int = 1) -> Iterator[Source]:
     if idle:
         flags = " and ".join(f"--{name}" for name in sorted(idle))
         raise InputError(f"{flags} would have no effect on this input ({first[0].description}). Leave that out.")
-    yield from chain(first, found)
+    for source in chain(first, found):
+        yield _of_clicks(source) if options.clicks else source
+
+
+def _of_clicks(source: Source) -> Source:
+    pieces = (piece._replace(parse=partial(_parse, Triples.as_clicks, piece.parse)) for piece in source.pieces)
+    return source._replace(pieces=pieces, levels=(), has_intervals=False)
 
 
 def _first_takers(found: Iterator[Source], names: set[str]) -> tuple[list[Source], set[str]]:

@@ -31,7 +31,7 @@ class IdsSeen(NamedTuple):
     distinct: Ids
     sample: Ids  # As often as entries have them.
 
-    def shifted(self, offset: int) -> "IdsSeen":
+    def shifted(self, offset: int) -> IdsSeen:
         return IdsSeen(self.distinct + offset, self.sample + offset)
 
 
@@ -84,6 +84,7 @@ class Scan:
     numbered: int = 0
     mirrored: int = 0
     is_weighted: bool = False
+    is_timed: bool = False
 
     def add(self, parsed: Parsed) -> None:
         triples = parsed.triples
@@ -97,6 +98,7 @@ class Scan:
         self.numbered += triples.numbered
         self.mirrored += triples.mirrored
         self.is_weighted |= triples.weights is not None
+        self.is_timed |= triples.times is not None
 
     def describe(self) -> str:
         first, *others = self.sources

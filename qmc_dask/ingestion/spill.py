@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,6 @@ from qmc_dask.parallel.records import map_leaves
 from qmc_dask.store import locations
 from qmc_dask.store.credentials import redact
 
-R = TypeVar("R")
 HELD = 4  # Pieces that wait in memory on threads, so that an input of a few million entries is not spilled.
 
 
@@ -37,13 +36,15 @@ class Spilled:
     url: str
     dtype: np.dtype
     size: int
-    least: Any
+    least: Any  # Of integers.
     greatest: Any
 
     @classmethod
-    def write(cls, array: np.ndarray, url: str) -> "Spilled":
+    def write(cls, array: np.ndarray, url: str) -> Spilled:
         locations.write_bytes(url, np.ascontiguousarray(array).data)
-        return cls(url, array.dtype, len(array), array.min(), array.max())
+        return cls(
+            url, array.dtype, len(array), *((array.min(), array.max()) if array.dtype.kind in "iu" else (None, None))
+        )
 
     def __getitem__(self, part: slice) -> np.ndarray:
         """Kernels index by what is read and check nothing, so it must be whole and in the range that was written."""
@@ -52,7 +53,7 @@ class Spilled:
         if not len(array):
             return array
         is_whole = locations.read_into(array.data, self.url, start * array.itemsize) == array.nbytes
-        if is_whole and self.least <= array.min() and array.max() <= self.greatest:
+        if is_whole and (self.least is None or (self.least <= array.min() and array.max() <= self.greatest)):
             return array
         raise StorageError(f"{redact(self.url)} was changed or removed while an ingest was using it.")
 
@@ -64,7 +65,7 @@ class SpilledText:
     content: Spilled
 
     @classmethod
-    def write(cls, array: Any, url: str) -> "SpilledText":
+    def write(cls, array: Any, url: str) -> SpilledText:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, pa.schema([("id", array.type)])) as writer:
             writer.write_batch(pa.record_batch([array], ["id"]))
@@ -76,7 +77,7 @@ class SpilledText:
         return text[part]
 
 
-def put_aside(record: R, url: str | None) -> R:
+def put_aside[R](record: R, url: str | None) -> R:
     """The record with its arrays in files whose names start with `url`. Without one, they stay in memory."""
     urls = (f"{url}.{k}" for k in itertools.count())
 
@@ -88,6 +89,6 @@ def put_aside(record: R, url: str | None) -> R:
     return record if url is None else map_leaves(spill, record)
 
 
-def fetch(record: R) -> R:
+def fetch[R](record: R) -> R:
     """The inverse of `put_aside`. `cut_rows` fetches only a part of each array."""
     return map_leaves(lambda leaf: leaf[:] if isinstance(leaf, Spilled | SpilledText) else leaf, record)

@@ -16,6 +16,7 @@ from qmc_dask.kernels import assembly
 from qmc_dask.kernels.block import group
 
 from .options import Options, folded
+from .times import read_times
 
 MAX_LISTED = 12  # Words that a message offers as levels.
 DOUBTFUL = frozenset(["na", "n/a", "none"])  # These blanks may also be answers.
@@ -24,16 +25,18 @@ _INFINITY = "(?i:inf|infinity|∞)$"
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 
-def long_triples(rows: Any, columns: Any, values: Any, weights: Any, options: Options) -> Triples:
+def long_triples(rows: Any, columns: Any, values: Any, weights: Any, options: Options, times: Any = None) -> Triples:
     """Triples from equally long columns. `values` is None for pairs, and for intervals holds both ends."""
     row_ids, column_ids = ids.code_ids(rows), ids.code_ids(columns)
     if values is None:
-        return Triples(row_ids, column_ids, no_values(len(row_ids.codes)))
-    if options.has_intervals:
+        coded = no_values(len(row_ids.codes))
+    elif options.has_intervals:
         coded = _code_intervals(values, options)
     else:
         coded = code_by_column(column_ids, values, options) if options.scales else code_values(values, options)
     triples = Triples(row_ids, column_ids, coded)
+    if times is not None:
+        triples = triples._replace(times=read_times(times, is_strict=options.time is not None))
     if weights is not None:
         amounts = code_values(weights, Options(decimal=options.decimal)).decoded()
         observed = ~np.isnan(triples.values.distinct)[triples.values.codes]
@@ -45,8 +48,8 @@ def long_triples(rows: Any, columns: Any, values: Any, weights: Any, options: Op
 
 
 def no_values(size: int) -> Coded:
-    """What stands for the values of pairs."""
-    return Coded(np.zeros(size, np.uint32), np.zeros(1))
+    """What stands for the values of pairs and clicks."""
+    return Coded(np.zeros(size, np.uint32), np.ones(1))
 
 
 def code_values(values: Any, options: Options) -> Coded:

@@ -8,14 +8,22 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+lazy import distributed
+
 from qmc_dask.errors import InputError, StorageError
 from qmc_dask.ingestion import readers
 from qmc_dask.parallel.patience import Setbacks
 from qmc_dask.store import groups, locations
 from qmc_dask.store.credentials import redact
 from qmc_dask.store.locations import Location
+lazy from qmc_dask.parallel.choice import choose_runner
+lazy from qmc_dask.parallel.clusters import connect
+lazy from qmc_dask.parallel.preflight import check_cluster, check_workers_write
+lazy from qmc_dask.parallel.remote import ClusterRunner
 
 from .folder import ACTIVE, LEASE, VERSION, Folder
+lazy from . import settings
+lazy from .driver import drive
 
 
 def submit(
@@ -49,16 +57,6 @@ def submit(
     **options
         Those of `fit` and `ingest`.
     """
-    import distributed
-
-    from qmc_dask.parallel.choice import choose_runner
-    from qmc_dask.parallel.clusters import connect
-    from qmc_dask.parallel.preflight import check_cluster, check_workers_write
-    from qmc_dask.parallel.remote import ClusterRunner
-
-    from . import settings
-    from .driver import drive
-
     if scheduler and client is not None:
         raise InputError("Give scheduler= or client=, not both.")
     folder, wanted = Folder(settings.place(job, "job folder")), settings.describe(data, model, options)
@@ -157,5 +155,5 @@ def _listens(address: str | None) -> bool:
     try:
         with socket.create_connection((place.hostname, place.port), timeout=5):
             return True
-    except (OSError, TypeError, ValueError):
+    except OSError, TypeError, ValueError:
         return False

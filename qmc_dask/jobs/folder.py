@@ -30,7 +30,7 @@ class Folder(NamedTuple):
     url: str
 
     @classmethod
-    def open(cls, path: Location) -> "Folder":
+    def open(cls, path: Location) -> Folder:
         folder = cls(locations.locate(path))
         if (settings := folder.read("job.json")) is None:
             raise StorageError(f"{redact(folder.url)} is not a job folder.")

@@ -19,7 +19,8 @@ from qmc_dask.store import groups, locations
 from qmc_dask.store.credentials import has_credentials
 from qmc_dask.store.locations import Location, is_location
 
-FITTING = {"rank", "solver", "likelihood", "max_iter", "tol", "seed", "validation", "init", "memory_limit"}
+FEATURES = ("row_features", "column_features")
+FITTING = {*FEATURES, "rank", "solver", "likelihood", "max_iter", "tol", "seed", "validation", "init", "memory_limit"}
 
 
 def place(location: Any, what: str) -> str:
@@ -40,7 +41,7 @@ def describe(data: Any, model: Location, options: dict[str, Any]) -> dict[str, A
     """What makes two submissions the same job."""
     sources = [place(source, "data") for source in (data if isinstance(data, list) else [data])]
     encoded = json.loads(json.dumps(encode(options)))
-    others = [encoded["validation"]] if isinstance(encoded.get("validation"), str) else []
+    others = [encoded[name] for name in ("validation", *FEATURES) if isinstance(encoded.get(name), str)]
     return {
         "data": sources,
         "model": place(model, "model"),
@@ -71,7 +72,7 @@ def encode(options: dict[str, Any]) -> dict[str, Any]:
     def plain(name: str, value: Any) -> Any:
         if isinstance(value, Solver | Likelihood):
             return {"name": value.name} | asdict(value)
-        if name in ("init", "validation") and not isinstance(value, float):
+        if name in ("init", "validation", *FEATURES) and not isinstance(value, float):
             return place(value, name)
         if name == "types" and isinstance(value, Mapping):
             return {str(column): plain("levels", kind) for column, kind in value.items()}

@@ -52,12 +52,18 @@ def put(table: Array, index: Array, places: Array) -> Array:
     return out
 
 
-def arrange(rows: Array, columns: Array, height: int, width: int) -> tuple[Array, Array, Array]:
-    """Sort entries by row and column, keeping the last of equal ones: starts, columns and source positions."""
+def arrange(
+    rows: Array, columns: Array, height: int, width: int, times: Array | None = None
+) -> tuple[Array, Array, Array]:
+    """Sort entries by row and column: starts, columns and source positions.
+
+    Of equal ones the last is kept, unless an earlier one has a later time.
+    """
+    times = np.empty(0) if times is None else times
     starts, order = group(rows, height)
     arranged = np.empty(len(rows), np.uint32)
     fine, coarse = np.zeros(width // 64 + 1, np.uint64), np.zeros(width // 4096 + 1, np.uint64)
-    _sort_rows(starts, order, columns, arranged, np.empty(width, np.uint32), fine, coarse)
+    _sort_rows(starts, order, columns, times, arranged, np.empty(width, np.uint32), fine, coarse)
     return starts, arranged[: starts[-1]], order[: starts[-1]]
 
 
@@ -180,7 +186,7 @@ def _encode(
 
 
 @intrinsic
-def _lowest_bit(_: Any, word: Any) -> Any:
+def lowest_bit(_: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.cttz(values[0], context.get_constant(types.boolean, True))
 
@@ -189,7 +195,14 @@ def _lowest_bit(_: Any, word: Any) -> Any:
 
 @kernel
 def _sort_rows(
-    starts: Array, order: Array, columns: Array, arranged: Array, latest: Array, fine: Array, coarse: Array
+    starts: Array,
+    order: Array,
+    columns: Array,
+    times: Array,
+    arranged: Array,
+    latest: Array,
+    fine: Array,
+    coarse: Array,
 ) -> None:
     """Mark a row's columns in a two-level bitmap and read them back in order, with no comparisons."""
     kept, start, six, low = 0, 0, np.uint64(6), np.uint64(63)
@@ -197,17 +210,19 @@ def _sort_rows(
         stop = starts[i]
         for position in order[start:stop]:
             column = np.uint64(columns[position])
+            if len(times) and fine[column >> six] >> (column & low) & ONE and times[latest[column]] > times[position]:
+                continue
             latest[column] = position
             fine[column >> six] |= ONE << (column & low)
             coarse[column >> six >> six] |= ONE << (column >> six & low)
         for region in range(len(coarse) if stop > start else 0):
             words, coarse[region] = coarse[region], 0
             while words:
-                word = np.uint64(region) << six | _lowest_bit(words)
+                word = np.uint64(region) << six | lowest_bit(words)
                 words &= words - ONE
                 marks, fine[word] = fine[word], 0
                 while marks:
-                    column = word << six | _lowest_bit(marks)
+                    column = word << six | lowest_bit(marks)
                     marks &= marks - ONE
                     arranged[kept], order[kept] = column, latest[column]
                     kept += 1

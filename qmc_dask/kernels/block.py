@@ -23,9 +23,18 @@ class Block(NamedTuple):
     values: Array  # float64
     intervals: Array  # complex128: the lower end, and as the imaginary part the upper one
     weights: Array  # float32; empty when all are equal
+    times: Array = np.empty(0)  # float64. They are loaded only for those who ask.
 
     @classmethod
-    def of(cls, first: int, starts: Array, columns: Array, observed: Array, weights: Array | None = None) -> "Block":
+    def of(
+        cls,
+        first: int,
+        starts: Array,
+        columns: Array,
+        observed: Array,
+        weights: Array | None = None,
+        times: Array | None = None,
+    ) -> Block:
         """A block from levels, real values or intervals, which their type tells apart."""
         kind = observed.dtype.kind
         return cls(
@@ -36,6 +45,7 @@ class Block(NamedTuple):
             values=np.empty(0) if kind in "uc" else observed,
             intervals=observed if kind == "c" else np.empty(0, complex),
             weights=np.empty(0, np.float32) if weights is None else weights.astype(np.float32, copy=False),
+            times=np.empty(0) if times is None else times,
         )
 
     @property
@@ -63,33 +73,40 @@ class Block(NamedTuple):
         return self.weights if len(self.weights) else None
 
     @property
+    def given_times(self) -> Array | None:
+        return self.times if len(self.times) else None
+
+    @property
     def rows(self) -> Array:
         """Each entry's row, counted from the block's first."""
         return np.repeat(np.arange(self.height, dtype=np.uint32), self.counts)
 
-    def with_observed(self, observed: Array) -> "Block":
-        return Block.of(self.first, self.starts, self.columns, observed, self.given_weights)
+    def with_observed(self, observed: Array) -> Block:
+        return Block.of(self.first, self.starts, self.columns, observed, self.given_weights, self.times)
 
-    def without_weights(self) -> "Block":
+    def without_weights(self) -> Block:
         return self._replace(weights=self.weights[:0])
 
-    def cut(self, start: int, stop: int) -> "Block":
+    def without_times(self) -> Block:
+        return self._replace(times=np.empty(0)) if len(self.times) else self
+
+    def cut(self, start: int, stop: int) -> Block:
         """A view of the rows that lie in ``start:stop`` of the whole matrix."""
         low, high = (min(max(row - self.first, 0), self.height) for row in (start, stop))
         entries = slice(self.starts[low], self.starts[high])
         starts = self.starts[low : high + 1] - entries.start
         return self._with(self.first + int(low), starts, self.columns[entries], entries)
 
-    def take(self, entries: Array) -> "Block":
+    def take(self, entries: Array) -> Block:
         """The same rows with only these entries, given in rising order."""
         return self._with(self.first, np.searchsorted(entries, self.starts), self.columns[entries], entries)
 
-    def transposed(self, width: int) -> "Block":
+    def transposed(self, width: int) -> Block:
         """The same entries by column. Its `columns` count rows from this block's first."""
         starts, order = group(self.columns, width)
         return self._with(0, starts, self.rows[order], order)
 
-    def compacted(self, width: int) -> tuple["Block", Array]:
+    def compacted(self, width: int) -> tuple[Block, Array]:
         """With only the columns that it touches, numbered from zero; and which ones those are."""
         is_touched = np.zeros(width, bool)
         is_touched[self.columns] = True
@@ -102,7 +119,7 @@ class Block(NamedTuple):
         _chances(self, seed, out)
         return out
 
-    def fold(self, seed: int, folds: int, k: int, held_out: bool) -> "Block":
+    def fold(self, seed: int, folds: int, k: int, held_out: bool) -> Block:
         """The entries in the k-th of so many folds, or else the others."""
         return self.take(np.flatnonzero(((self.chances(seed) * folds).astype(int) == k) == held_out))
 
@@ -111,8 +128,8 @@ class Block(NamedTuple):
         chances, entries = self.chances(seed), np.empty(self.size + 1, np.int64)
         return entries[: _below(chances, self.levels, rates, entries)].copy()
 
-    def _with(self, first: int, starts: Array, columns: Array, entries: Array | slice) -> "Block":
-        arrays = self.levels, self.values, self.intervals, self.weights
+    def _with(self, first: int, starts: Array, columns: Array, entries: Array | slice) -> Block:
+        arrays = self.levels, self.values, self.intervals, self.weights, self.times
         return Block(first, starts, columns, *(x[entries] if len(x) else x for x in arrays))
 
 
@@ -128,6 +145,7 @@ def join(blocks: list[Block]) -> Block:
         values=np.concatenate([block.values for block in blocks]),
         intervals=np.concatenate([block.intervals for block in blocks]),
         weights=np.concatenate([block.weights for block in blocks]),
+        times=np.concatenate([block.times for block in blocks]),
     )
 
 

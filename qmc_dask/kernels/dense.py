@@ -1,17 +1,16 @@
-"""Work over all entries of a factored matrix, a tile at a time: its largest, its barrier, each row's best."""
+"""Work over all entries of a factored matrix, a tile at a time: its largest, and its barrier."""
 
 import itertools
 from typing import NamedTuple
 
 import numpy as np
 
-from .jit import inline, kernel, routine
+from .jit import kernel
 from .rows import dot
 from .special import log
-from .vectors import Array, aligned, any_above, load, padded, simd_width, store, total, zeros
+from .vectors import Array, aligned, any_above, load, simd_width, store, total, zeros
 
 TILE_HEIGHT, TILE_WIDTH = 96, 512  # A tile of float64 stays within the second-level cache.
-PANELS = 96  # As do so many panels.
 
 
 def largest_entry(left: Array, right: Array, known: float = 0.0) -> float:
@@ -85,87 +84,3 @@ def _barrier(tile: Array, row_squares: Array, column_squares: Array) -> float:
             logs += log(product)
         row_squares[i] += total(squares)
     return np.inf if any_above(-least, -1e-15) else -total(logs)
-
-
-@inline
-def _sink(scores: Array, columns: Array, score: float, column: int) -> None:
-    """Replace the root of a heap whose root is its worst entry. Of equal scores, the later column is worse."""
-    at = 0
-    while 2 * at + 1 < len(scores):
-        child = 2 * at + 1
-        other = min(child + 1, len(scores) - 1)
-        if scores[other] < scores[child] or (scores[other] == scores[child] and columns[other] > columns[child]):
-            child = other
-        if scores[child] > score or (scores[child] == score and columns[child] < column):
-            break
-        scores[at], columns[at], at = scores[child], columns[child], child
-    scores[at], columns[at] = score, column
-
-
-def panels(right: Array, used: int) -> Array:
-    """The first `used` lanes of a side, transposed a vector at a time: (len(right) / lanes, used, lanes)."""
-    step = padded(1, right.dtype)
-    count = -(-len(right) // step)
-    out = aligned(count * used, step, right.dtype).reshape(count, used, step)
-    out[...] = np.pad(right[:, :used], ((0, -len(right) % step), (0, 0))).reshape(count, step, used).transpose(0, 2, 1)
-    return out
-
-
-@routine
-def _offer(line: Array, first: int, hidden: Array, scores: Array, columns: Array) -> None:
-    for e in range(len(line)):
-        j = first + e
-        if line[e] > scores[0] and not hidden[j >> 3] >> (j & 7) & 1:
-            _sink(scores, columns, line[e], j)
-
-
-@kernel
-def keep_best(left: Array, right: Array, hidden: Array, scores: Array, columns: Array, line: Array) -> None:
-    """Offer every entry of the product with `panels` to its row's heap. Bits in `hidden` rule entries out.
-
-    Four rows meet one panel in registers, so that a score is stored only if it could enter a heap.
-    """
-    last, step = len(left) - 1, simd_width(left)
-    for first in range(0, len(right), PANELS):
-        for i in range(0, len(left), 4):
-            rows = (i, min(i + 1, last), min(i + 2, last), min(i + 3, last))
-            p, q, r, s = left[rows[0]], left[rows[1]], left[rows[2]], left[rows[3]]
-            for k in range(first, min(first + PANELS, len(right))):
-                a = b = c = z = zeros(left)
-                for d in range(right.shape[1]):
-                    part = load(right, (k, d, 0))
-                    a += p[d] * part
-                    b += q[d] * part
-                    c += r[d] * part
-                    z += s[d] * part
-                above = np.maximum(a - scores[rows[0], 0], b - scores[rows[1], 0])
-                if any_above(np.maximum(above, np.maximum(c - scores[rows[2], 0], z - scores[rows[3], 0])), 0.0):
-                    store(line, (0, 0), a)
-                    store(line, (1, 0), b)
-                    store(line, (2, 0), c)
-                    store(line, (3, 0), z)
-                    for row in range(i, min(i + 4, len(left))):
-                        if any_above(load(line, (row - i, 0)), scores[row, 0]):
-                            _offer(line[row - i], k * step, hidden[row], scores[row], columns[row])
-
-
-@kernel
-def sort_heaps(scores: Array, columns: Array) -> None:
-    """Best first."""
-    for i in range(len(scores)):
-        for last in range(scores.shape[1] - 1, 0, -1):
-            score, column = scores[i, last], columns[i, last]
-            scores[i, last], columns[i, last] = scores[i, 0], columns[i, 0]
-            _sink(scores[i, :last], columns[i, :last], score, column)
-
-
-@kernel
-def hide(hidden: Array, rows: Array, starts: Array, columns: Array, places: Array) -> None:
-    """Set the bits of what each of a block's `rows` has seen. Negative rows and places are passed over."""
-    for i in range(len(rows)):
-        row = rows[i]
-        if 0 <= row < len(starts) - 1:
-            for e in range(starts[row], starts[row + 1]):
-                j = places[columns[e]]
-                if j >= 0:
-                    hidden[i, j >> 3] |= 1 << (j & 7)

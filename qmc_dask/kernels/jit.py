@@ -5,14 +5,12 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import platformdirs
 from filelock import FileLock
 from numba.core.compiler_lock import global_compiler_lock
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without Numba's runtime there is no reference counting, which would dominate on short rows.
 FLAGS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -34,17 +32,17 @@ _FOLDER = _cache_folder()
 _SETTINGS_LOCK = threading.Lock()  # A worker's threads may import two modules of kernels at once.
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a small helper into each kernel that calls it."""
     return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **FLAGS)(function))
 
 
-def routine(function: Function) -> Function:
+def routine[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a larger helper that only kernels call."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, **FLAGS)(function))
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that Python calls, and keep the result on disk."""
     dispatcher: Any = numba.njit(nogil=True, **FLAGS)(function)
     if _FOLDER is not None:

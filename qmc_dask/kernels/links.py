@@ -40,7 +40,7 @@ class Link(NamedTuple):
     freedom: float = np.inf  # If it is finite, the noise of a real value follows Student's t in place of the normal.
 
     @classmethod
-    def ordinal(cls, kind: int, thresholds: Array, unit: float = 1.0) -> "Link":
+    def ordinal(cls, kind: int, thresholds: Array, unit: float = 1.0) -> Link:
         return cls(kind, np.append(-FAR, thresholds), np.append(thresholds, FAR), 0.0, float(unit))
 
     @property

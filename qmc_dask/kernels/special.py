@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
+lazy from scipy.special import erfcx, ndtri_exp
 
 from .jit import inline
 from .vectors import Array, Vector, binary_exponent, polynomial, positive, power_of_two
@@ -22,15 +23,11 @@ def _interpolant(function: Callable[[Array], Array], low: float, high: float) ->
 
 
 def _scaled_mills(t: Array) -> Array:
-    from scipy.special import erfcx
-
     z = MILLS_PIVOT * (1 + t) / (1 - t)
     return erfcx(z / math.sqrt(2)) * ROOT_2_PI / 2 * (z + MILLS_PIVOT)
 
 
 def _scaled_quantile(s: Array) -> Array:
-    from scipy.special import ndtri_exp
-
     t = np.exp((s + 1) * DEEPEST / 2)
     return ndtri_exp(-t * t / 2) / t
 

@@ -51,7 +51,7 @@ class Posterior(NamedTuple):
     variances: Array  # (n, width)
     scales: Array  # (n,) An entry's inverse noise is the link's, times its row's scale, times its column's.
 
-    def magnified(self, magnitudes: Array) -> "Posterior":
+    def magnified(self, magnitudes: Array) -> Posterior:
         """For values that are so many times as large, noise and all."""
         means, variances = blank(self.means), blank(self.means)
         np.multiply(self.means, magnitudes[:, None], out=means)
@@ -64,6 +64,7 @@ class RowPrior(NamedTuple):
     precision: Array  # (lanes in use, width); zero in the pinned lane
     scale_shape: float  # Squared scales are Gamma(shape, shape). Infinity leaves the scales as they are.
     floor: float = 0.0  # For the sampler alone: the least eigenvalue of the precision in the free lanes.
+    diagonals: Array = np.empty((0, 0), np.float32)  # (n, width) Each row's own, which a sweep writes into `precision`.
 
 
 class ColumnTerms(NamedTuple):
@@ -81,7 +82,7 @@ class Packed(NamedTuple):
     scales: Array
 
     @classmethod
-    def of(cls, side: Posterior) -> "Packed":
+    def of(cls, side: Posterior) -> Packed:
         both = aligned(len(side.means), 2 * side.means.shape[1], np.float32)
         return cls(np.concatenate([side.means, side.variances], axis=1, out=both), side.scales)
 
@@ -138,6 +139,8 @@ def _sweep(
         picks, n, mean, variance = block.columns[start:stop], stop - start, rows.means[i], rows.variances[i]
         if n == 0:
             continue
+        for d in range(used if len(prior.diagonals) else 0):
+            prior.precision[d, d] = vectors.prior_diagonal[d] = prior.diagonals[i, d]
         _look_ahead(block.columns[stop : stop + min(n, 16)], columns, gradients)
         from_row = 0.0  # Σ w s·v²: what the row's own variance adds to its expected squared residuals.
         for _ in range(steps):

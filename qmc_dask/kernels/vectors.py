@@ -8,7 +8,7 @@ checks bounds: arrays are padded to whole vectors by `aligned`.
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -19,8 +19,8 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from numpy.typing import DTypeLike
 
 BYTES = 64
-Array: TypeAlias = np.ndarray
-Vector: TypeAlias = Any
+type Array = np.ndarray
+type Vector = Any
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _intrinsic
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+lazy from scipy.special import log_ndtr
 
 from qmc_dask.data import intervals
 from qmc_dask.data.observations import Observations
@@ -29,8 +30,6 @@ class IntervalForecast(GaussianForecast):
     """A residual is the distance to the nearest point of the interval."""
 
     def misses(self, observed: Array) -> Misses:
-        from scipy.special import log_ndtr
-
         ends, inverse_noise = self._ends(observed), self.inverse_noise.astype(float) / self.link.unit
         a, b = ((end - self.mean()) * inverse_noise for end in (ends.real, ends.imag))
         low, high, is_exact = np.minimum(a, -b), np.minimum(b, -a), b - a < 1e-8  # In the tail where nothing cancels.

@@ -53,7 +53,7 @@ class OrdinalForecast(Forecast):
         return (nearest - self.scores) * self.inverse_noise / math.sqrt(self.link.standard_variance)
 
     @property
-    def _family(self) -> type["Ordinal"]:
+    def _family(self) -> type[Ordinal]:
         return Logit if self.link.kind == links.LOGIT else Probit
 
     def _at(self, noise: Array | float) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+lazy from scipy.special import stdtrit
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.data.recoding import Recoding
@@ -37,8 +38,6 @@ class TailTerms(NamedTuple):
 
 class StudentForecast(GaussianForecast):
     def _noise_quantile(self, share: float) -> float:
-        from scipy.special import stdtrit
-
         return float(stdtrit(self.link.freedom, share))
 
     def _noise(self, rng: np.random.Generator) -> Array:

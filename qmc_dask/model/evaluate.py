@@ -1,10 +1,11 @@
 """A model's errors on held-out data of any size."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any
 
 from qmc_dask.data.triples import Triples
+from qmc_dask.errors import InputError
 from qmc_dask.ingestion import readers
 from qmc_dask.ingestion.checks.strays import Histogram, check_strays
 from qmc_dask.ingestion.options import Options
@@ -12,24 +13,31 @@ from qmc_dask.parallel.parcels import serial_blas
 from qmc_dask.parallel.records import add
 from qmc_dask.parallel.runners import Runner
 
-from .matrix import CompletedMatrix
+from .baseline import Baseline
+from .matrix import CompletedMatrix, warn_if_mostly_unknown
 from .metrics import Errors
 
 
-def errors(matrix: CompletedMatrix, data: Any, options: dict[str, Any], runner: Runner) -> Errors:
+def means(matrix: CompletedMatrix, mean: float, data: Any, options: dict[str, Any], runner: Runner) -> dict[str, float]:
     """Levels catch a code for no answer. A Gaussian model has none, so its raw data is checked as by `ingest`."""
-    reading = matrix.reading(options)
+    reading, errors_of = matrix.reading(options), partial(_errors_of, matrix, Baseline.of(matrix, mean))
     if reading.declared or reading.scales or reading.has_intervals or readers.is_stored(data) or options.get("as_is"):
-        pieces = readers.stream(data, reading, runner, partial(_errors_of, matrix))
+        pieces = readers.stream(data, reading, runner, errors_of)
     else:
-        pieces = _checked_for_strays(matrix, data, reading, runner)
+        pieces = _checked_for_strays(errors_of, data, reading, runner)
     with serial_blas():
-        return reduce(add, pieces, Errors())
+        errors = reduce(add, pieces, Errors())
+    if not errors.n:
+        raise InputError("There are no observations to evaluate.")
+    warn_if_mostly_unknown(errors.n_unknown, errors.n)
+    return errors.means(matrix.levels) | errors.comparisons()
 
 
-def _checked_for_strays(matrix: CompletedMatrix, data: Any, reading: Options, runner: Runner) -> Iterator[Errors]:
+def _checked_for_strays(
+    errors_of: Callable[[Triples], Errors], data: Any, reading: Options, runner: Runner
+) -> Iterator[Errors]:
     def measure(triples: Triples) -> tuple[Errors, Histogram]:
-        return _errors_of(matrix, triples), Histogram.of(triples)
+        return errors_of(triples), Histogram.of(triples)
 
     histograms = []
     for piece, histogram in readers.stream(data, reading, runner, measure):
@@ -39,6 +47,6 @@ def _checked_for_strays(matrix: CompletedMatrix, data: Any, reading: Options, ru
         check_strays(Histogram.merge(histograms), reading)
 
 
-def _errors_of(matrix: CompletedMatrix, triples: Triples) -> Errors:
+def _errors_of(matrix: CompletedMatrix, baseline: Baseline, triples: Triples) -> Errors:
     entries, known = matrix.locate(triples.rows, triples.columns)
-    return Errors.of(entries, matrix.observed(triples.values), triples.weights, known)
+    return Errors.of(entries, matrix.observed(triples.values), triples.weights, known, baseline)

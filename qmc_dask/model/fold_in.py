@@ -19,6 +19,7 @@ from qmc_dask.kernels.vectors import Array, aligned
 from qmc_dask.solvers.bayes import new_rows
 
 from .axes import Axis
+from .features import Described, Descriptions
 from .matrix import CompletedMatrix
 
 
@@ -28,29 +29,43 @@ class _Additions(NamedTuple):
     own_ids: Coded
     is_new: Array  # Whether an entry's own id is unknown and its other one known.
     other_places: Array
+    described: Described | None
     observed: Array
     weights: Array | None
+    times: Array | None
     mean_weight: float  # Of the training data.
 
 
-def extend(matrix: CompletedMatrix, triples: Triples, mean_weight: float) -> CompletedMatrix:
+def extend(matrix: CompletedMatrix, triples: Triples, described: Descriptions, mean_weight: float) -> CompletedMatrix:
     """With the new ids among the triples folded in."""
     rows = matrix.rows.find(triples.rows.distinct)[triples.rows.codes]
     columns = matrix.columns.find(triples.columns.distinct)[triples.columns.codes]
-    if (rows >= 0).all() and (columns >= 0).all():
-        warnings.warn(
-            "The model knows all these ids, and fold_in changes only new ones. "
-            "To learn from new entries of known rows, fit the old and the new data together with init=.",
-            stacklevel=3,
-        )
-    observed = matrix.observed(triples.values)
-    by_row = _Additions(triples.rows, (rows < 0) & (columns >= 0), columns, observed, triples.weights, mean_weight)
-    by_column = _Additions(triples.columns, (columns < 0) & (rows >= 0), rows, observed, triples.weights, mean_weight)
+    if matrix.has_values:
+        _warn_of_unused(rows < 0, columns < 0)
+    entries = matrix.observed(triples.values), triples.weights, triples.times, mean_weight
+    by_row = _Additions(triples.rows, (rows < 0) & (columns >= 0), columns, described.rows, *entries)
+    by_column = _Additions(triples.columns, (columns < 0) & (rows >= 0), rows, described.columns, *entries)
     return replace(
         matrix,
         rows=_extended(matrix.rows, matrix.columns, matrix.base, by_row),
         columns=_extended(matrix.columns, matrix.rows, matrix.base.transposed(), by_column),
     )
+
+
+def choosers(triples: Triples, columns: Axis, first_new: int) -> tuple[Coded, Array]:
+    """The entries in the model's columns from `first_new` on: their rows' ids, and their columns' positions."""
+    positions = columns.find(triples.columns.distinct)[triples.columns.codes]
+    return triples.rows.where(positions >= first_new).trimmed(), positions[positions >= first_new]
+
+
+def _warn_of_unused(row_is_new: Array, column_is_new: Array) -> None:
+    unused, both_new = np.count_nonzero(row_is_new == column_is_new), np.count_nonzero(row_is_new & column_is_new)
+    if unused:
+        warnings.warn(
+            f"fold_in did not use {unused:,} of the {len(row_is_new):,} entries: {unused - both_new:,} have two known "
+            f"ids, and {both_new:,} two new ones. It fits only new ids, to known ones. update learns from all entries.",
+            stacklevel=4,
+        )
 
 
 def _extended(own: Axis, other: Axis, base: Factors, new: _Additions) -> Axis:
@@ -60,7 +75,8 @@ def _extended(own: Axis, other: Axis, base: Factors, new: _Additions) -> Axis:
     entries, new_ids = np.flatnonzero(new.is_new), new.own_ids.where(new.is_new).decoded()
     table, known = ids.union([new_ids]), ids.union([new.other_places[entries]])
     rows, columns = ids.positions(new_ids, table), ids.positions(new.other_places[entries], known)
-    starts, columns, order = assembly.arrange(rows, columns, len(table), len(known))
+    times = None if new.times is None else new.times[entries]
+    starts, columns, order = assembly.arrange(rows, columns, len(table), len(known), times)
     entries = entries[order]
     block = Block.of(0, starts, columns, new.observed[entries], None if new.weights is None else new.weights[entries])
     if base.recoding.margins:  # It goes by the table's own columns, and gives all their facets.
@@ -69,8 +85,10 @@ def _extended(own: Axis, other: Axis, base: Factors, new: _Additions) -> Axis:
         base = base._replace(columns=other.whole)
     block = base.recoding.applied_to(block, Levels())
     block = block._replace(weights=block.weights / np.float32(new.mean_weight or 1))
-    fit = new_rows.posteriors if base.is_bayesian else _points
-    return own.extended(ids.to_array(table), fit(block, base, known))
+    names = ids.to_array(table)
+    if not base.is_bayesian:
+        return own.extended(names, _points(block, base, known))
+    return own.extended(names, new_rows.posteriors(block, base, known, new.described and new.described.of(names)))
 
 
 def _points(block: Block, factors: Factors, known: Array) -> Side:

@@ -26,7 +26,7 @@ class Analysis(NamedTuple):
     to_scores: Array  # (lanes, k)
 
     @classmethod
-    def of(cls, factors: Factors, count: int | None, rotate: bool) -> "Analysis":
+    def of(cls, factors: Factors, count: int | None, rotate: bool) -> Analysis:
         rows, link, lanes = summaries.moments(factors.rows, by_count=False), factors.link, slice(factors.lanes)
         mean, covariance = rows.mean[lanes], rows.covariance[lanes, lanes]
         variances, axes = np.linalg.eigh(covariance)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,17 +16,19 @@ from qmc_dask.data.levels import Levels
 from qmc_dask.data.scales import Scales
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors, Side, Tall
+from qmc_dask.ingestion.formats import stores
 from qmc_dask.ingestion.options import Options, folded
 from qmc_dask.kernels import assembly, links
+from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Forecast
 from qmc_dask.likelihoods.choice import family_of
 from qmc_dask.parallel.records import join_rows, leaves, map_leaves
 from qmc_dask.store.arrays import StoredArray
+from qmc_dask.store.lazy import Patched
 
 from .axes import Axis
 
-R = TypeVar("R")
 BATCH = 2**18  # Entries at a time, so that intermediate arrays stay small.
 
 
@@ -38,7 +40,7 @@ class Entries(NamedTuple):
     rows: Array
     columns: Array
 
-    def batches(self, size: int = BATCH) -> Iterator[tuple[Any, "Entries"]]:
+    def batches(self, size: int = BATCH) -> Iterator[tuple[Any, Entries]]:
         """Some at a time, with their factors in memory; each with which ones they are."""
         sides = [(self.factors.rows, self.rows), (self.factors.columns, self.columns)]
         stored = [(len(side.means), indices) for side, indices in sides if side.is_lazy]
@@ -50,7 +52,7 @@ class Entries(NamedTuple):
             factors = self.factors._replace(rows=row_side, columns=column_side)
             yield some, self._replace(factors=factors, rows=rows, columns=columns)
 
-    def compute(self, function: Callable[["Entries"], R]) -> R:
+    def compute[R](self, function: Callable[[Entries], R]) -> R:
         """An array with a line for each entry, or a tuple of such. The methods below take only batches."""
         places, results = zip(*((some, function(batch)) for some, batch in self.batches()), strict=True)
         joined = join_rows(results) if len(results) > 1 else results[0]
@@ -93,8 +95,10 @@ class CompletedMatrix:
     base: Factors  # Before any folding in.
     levels: Levels
 
+    has_values: ClassVar[bool] = True
+
     @classmethod
-    def of(cls, row_ids: Tall, column_ids: Tall, factors: Factors, levels: Levels) -> "CompletedMatrix":
+    def of(cls, row_ids: Tall, column_ids: Tall, factors: Factors, levels: Levels) -> CompletedMatrix:
         return cls(Axis(Index.of(row_ids), factors.rows), Axis(Index.of(column_ids), factors.columns), factors, levels)
 
     @property
@@ -109,7 +113,8 @@ class CompletedMatrix:
     def stored_arrays(self) -> list[StoredArray]:
         """Those that are not in memory."""
         arrays = [self.rows.root.index.table, self.columns.root.index.table, *leaves(self.base)]
-        return [array for array in arrays if isinstance(array, StoredArray)]
+        sources = (array.source if isinstance(array, Patched) else array for array in arrays)
+        return [array for array in sources if isinstance(array, StoredArray)]
 
     @property
     def folders(self) -> set[str]:
@@ -118,6 +123,15 @@ class CompletedMatrix:
     def entries(self, rows: Array, columns: Array) -> Entries:
         """By position."""
         return Entries(self.factors, self.levels, rows, columns)
+
+    def at(self, positions: Array, rows: Array, columns: Array) -> Entries:
+        """Likewise, with `rows` that count among these positions."""
+        (row_side, i), (column_side, j) = self.rows.view(positions), self.columns.view(columns)
+        return Entries(self.base._replace(rows=row_side, columns=column_side), self.levels, i[rows], j)
+
+    def with_axes(self, rows: Axis, columns: Axis) -> CompletedMatrix:
+        base = self.base._replace(rows=rows.root.side, columns=columns.root.side)
+        return replace(self, rows=rows, columns=columns, base=base)
 
     def locate(self, rows: Coded, columns: Coded) -> tuple[Entries, Array]:
         """The entries at these pairs of ids, and whether both ids of each are known."""
@@ -129,9 +143,15 @@ class CompletedMatrix:
 
     def observed(self, values: Coded) -> Array:
         """Values that were read with `reading`, as a block would hold them."""
-        if intervals.are_intervals(values.distinct) and (self.base.link.kind != links.INTERVAL or self.scales):
-            raise InputError("This model was fitted to values, so it cannot take intervals.")
+        self.check_takes(intervals.are_intervals(values.distinct))
         return as_observed(values, self.levels)
+
+    def check_takes(self, are_intervals: bool) -> None:
+        if are_intervals and (self.base.link.kind != links.INTERVAL or self.scales):
+            raise InputError("This model was fitted to values, so it cannot take intervals.")
+
+    def check_has_values(self, wanted: str) -> None:
+        """For what a model of clicks cannot give."""
 
     def check_shares_a_scale(self, wanted: str) -> None:
         """For what would compare the values of different columns."""
@@ -152,11 +172,14 @@ class CompletedMatrix:
         if not given:
             return self._reading
         options, own = Options.from_keywords(given), self._reading
+        if options.clicks and self.has_values:
+            raise InputError("This model was fitted to values, so it cannot take clicks.")
         if options.declared and (self.levels or options.declared.are_words) and _spelled(options) != _spelled(own):
             scale = f"the levels {self.levels}" if self.levels else "no levels"
             raise InputError(f"The model has {scale}, by which all its data is read. Leave --levels out.")
         levels = own.levels if self.levels else options.levels
-        return replace(options, levels=levels, as_is=given.get("as_is", True), types=None, scales=own.scales)
+        options = replace(options, levels=levels, as_is=given.get("as_is", True), types=None, scales=own.scales)
+        return replace(options, clicks=own.clicks, needs_values=own.needs_values)
 
     @cached_property
     def _reading(self) -> Options:
@@ -173,12 +196,19 @@ def _held(side: Side, indices: Array) -> tuple[Side, Array]:
 
 def reading_with(levels: Levels) -> Options:
     """Options for data on a model's scale, which leaves no value in doubt."""
-    return Options(levels=levels if levels.are_words else levels.values_or_none, as_is=True)
+    return Options(levels=levels if levels.are_words else levels.values_or_none, as_is=True, needs_values=True)
 
 
 def as_observed(values: Coded, levels: Levels) -> Array:
     """Values that were read with these levels, as a block would hold them."""
     return levels.encode(values.distinct)[values.codes]
+
+
+def on_levels(block: Block, own: Levels, levels: Levels) -> Array:
+    """What a block with its own levels would hold if it had these."""
+    if np.array_equal(own.values, levels.values):
+        return block.observed
+    return as_observed(stores.values_of(block, own, reading_with(levels)), levels)
 
 
 def warn_if_mostly_unknown(unknown: int, total: int) -> None:

@@ -1,23 +1,23 @@
 """The fitted model, the same for every solver. It needs no cluster and no training data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
 
 from qmc_dask.data import ids
-from qmc_dask.data.scales import Scale
+from qmc_dask.data.cells import Coded
+from qmc_dask.data.observations import COPYING
 from qmc_dask.data.triples import join
-from qmc_dask.display import Summarised
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion import readers
 from qmc_dask.kernels.vectors import Array
-from qmc_dask.likelihoods.base import Likelihood
-from qmc_dask.likelihoods.choice import family_of
-from qmc_dask.parallel.choice import asked_for
+from qmc_dask.parallel.choice import asked_for, choose_runner
+from qmc_dask.parallel.parcels import serial_blas
 from qmc_dask.parallel.preflight import check_cluster
 from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.fields import Source
@@ -27,22 +27,23 @@ from qmc_dask.store.locations import Location
 from qmc_dask.store.manifests import owner_of
 
 from . import evaluate as evaluating
+from . import evaluate_lists, results, schema
 from . import fold_in as folding
 from . import outliers as outlying
 from . import predict as predicting
 from . import recommend as recommending
-from . import results, schema, summaries
-from .loadings import Analysis
-from .matrix import CompletedMatrix, Entries, warn_if_mostly_unknown
-from .ranking import Folded, SeenSoFar
-from .schema import Description
-
-if TYPE_CHECKING:
-    import pandas as pd
+from .catalogue import Catalogue
+from .facts import Facts
+from .features import Descriptions
+from .matrix import CompletedMatrix, Entries
+from .recommend import Request
+from .schema import Contents
+from .seen import Folded, Seen, SeenSoFar
+lazy from . import update as updating
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model(Summarised):
+class Model(Facts):
     """A completed matrix. `qmc_dask.fit` and `qmc_dask.load` make one.
 
     Methods that take `rows` and `columns` take the user's ids, pair by pair; a single id is paired with
@@ -50,121 +51,13 @@ class Model(Summarised):
     `client` run on that Dask cluster, and otherwise on all cores.
     """
 
-    matrix: CompletedMatrix
-    description: Description
+    catalogue: Catalogue
     seen: SeenSoFar = field(default_factory=SeenSoFar)
 
-    @property
-    def row_ids(self) -> Array:
-        """(rows,) int64 if all are whole numbers, and otherwise text. They are sorted, and any folded in follow."""
-        return self.matrix.rows.ids
-
-    @property
-    def column_ids(self) -> Array:
-        """(columns,) likewise."""
-        return self.matrix.columns.ids
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The numbers of rows and of columns that the model knows."""
-        return len(self.matrix.rows), len(self.matrix.columns)
-
-    @property
-    def rank(self) -> int:
-        """The dimensions that were fitted, beside any biases. `effective_rank` tells how many the data supports."""
-        return self.matrix.base.rank
-
-    @property
-    def levels(self) -> Array | None:
-        """(K,) the values that an entry can take, or None for real values."""
-        return self.matrix.levels.values_or_none
-
-    @property
-    def scales(self) -> dict[str, Scale]:
-        """Each column's `kind` and `levels`, by its id as text. It is empty if all share one scale."""
-        return dict(self.matrix.scales.by_name)
-
-    @property
-    def history(self) -> list[dict[str, Any]]:
-        """One dictionary for each iteration, up to the one that gave this model."""
-        return self.description.history
-
-    @property
-    def converged(self) -> bool:
-        """Whether the solver's diagnostic says that more work would change little."""
-        return self.description.converged
-
-    @property
-    def stop_reason(self) -> str:
-        """Why the fit ended."""
-        return self.description.stop_reason
-
-    @property
-    def diagnostics(self) -> dict[str, Any]:
-        """That diagnostic; `leave_one_out_rmse`; `biases_rmse`, the same for biases alone; and `beats_biases`."""
-        return self.description.diagnostics
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The solver, rank, likelihood and seed, whether given or chosen."""
-        return self.description.settings
-
-    @property
-    def solver(self) -> str:
-        """The solver's name."""
-        return str(self.settings["solver"])
-
-    @property
-    def likelihood(self) -> Likelihood:
-        """The likelihood with what was learned filled in."""
-        link, recoding = self.matrix.base.link, self.matrix.base.recoding
-        return family_of(link, recoding).fitted(link, recoding)
-
-    @property
-    def thresholds(self) -> Array | None:
-        """(K − 1,) on the scale of `latent`."""
-        link = self.matrix.base.link
-        return link.in_users_units(link.thresholds) if self.matrix.levels else None
-
-    @cached_property
-    def row_factors(self) -> Array:
-        """(rows, width), such that `latent` equals ``row_factors @ column_factors.T``. Biases are among the columns."""
-        return summaries.row_factors(self.matrix.rows.whole, self.matrix.base)
-
-    @cached_property
-    def column_factors(self) -> Array:
-        """(columns, width)."""
-        return summaries.column_factors(self.matrix.columns.whole, self.matrix.base)
-
-    @cached_property
-    def spectrum(self) -> Array:
-        """(rank,) the singular values of the matrix without its biases, divided by √(rows · columns)."""
-        return summaries.spectrum(self.matrix.base)
-
-    @property
-    def effective_rank(self) -> int:
-        """The dimensions that matter: those that the data supports, down to a tenth of the stronger ones' variance."""
-        return summaries.effective_rank(self.matrix.base, self.diagnostics)
-
-    def summary(self) -> dict[str, Any]:
-        return (
-            {
-                "n_rows": self.shape[0],
-                "n_columns": self.shape[1],
-                "solver": self.solver,
-                "rank": self.rank,
-                "effective_rank": self.effective_rank,
-                "likelihood": self.likelihood.name,
-                "sigma": self.likelihood.given["sigma"],
-                "levels": None if self.levels is None else self.levels.tolist(),
-                "thresholds": None if self.thresholds is None else self.thresholds.tolist(),
-                "iterations": len(self.history),
-                "converged": self.converged,
-                "stop_reason": self.stop_reason,
-            }
-            | self.diagnostics
-            | self.matrix.scales.summary()
-        )
+    @classmethod
+    def of(cls, contents: Contents, seen: SeenSoFar = SeenSoFar()) -> Model:  # noqa: B008
+        matrix, description, tastes = contents
+        return cls(matrix, description, Catalogue(matrix, description.settings["mean"], tastes), seen)
 
     def latent(self, rows: Any, columns: Any) -> Array:
         """(n,) entries of the completed low-rank matrix."""
@@ -220,48 +113,42 @@ class Model(Summarised):
         return known
 
     def evaluate(
-        self,
-        data: Any,
-        *,
-        top: int | None = None,
-        seen: Any = None,
-        relevant: Any = None,
-        client: Any = None,
-        **options: Any,
-    ) -> dict[str, float]:
+        self, data: Any, *, top: int | None = None, seen: Any = None, relevant: Any = None, by: str | None = None,
+        include_seen: bool = False, client: Any = None, **options: Any,
+    ) -> dict[str, float]:  # fmt: skip
         """Errors on held-out data of any size: rmse, mae, log_loss, accuracy, n and n_unknown.
 
-        With `top`, also ndcg and recall of each row's `top` recommendations, which leave out what is
-        `seen` as in `recommend`. They should find the entries of `data` whose value is at least
-        `relevant`: by default, those above the middle of the scale. `options` are those of `ingest`.
+        Beside rmse stand its standard error, that of the biases alone, and its parts for known and unknown ids:
+        rmse_se, baseline_rmse, rmse_known and rmse_unknown.
+
+        With `top`, likewise ndcg and recall of each row's `top` recommendations, against those of the most popular
+        columns. `seen`, `by` and `include_seen` are as in `recommend`. The lists should find the entries of `data`
+        whose value is at least `relevant`: by default, those above the middle of the scale. For clicks there are only
+        these figures, of a top 10 by default. `options` are those of `ingest`.
         """
-        if top is None and (seen is not None or relevant is not None):
+        matrix = self.matrix
+        top = 10 if top is None and not matrix.has_values else top
+        if top is None and (include_seen or any(x is not None for x in (seen, relevant, by))):
             raise InputError(
-                "--seen, --include-seen and --relevant concern the lists that --top measures. Give it too."
+                "--seen, --include-seen, --by and --relevant concern the lists that --top measures. Give it too."
             )
         if top is not None:
-            self.matrix.check_shares_a_scale("--top")
+            matrix.check_shares_a_scale("--top")
         runner = self._runner(client, data, seen)
-        errors = evaluating.errors(self.matrix, data, options, runner)
-        if not errors.n:
-            raise InputError("There are no observations to evaluate.")
-        warn_if_mostly_unknown(errors.n_unknown, errors.n)
-        means = errors.means(self.matrix.levels)
+        means = evaluating.means(matrix, self.settings["mean"], data, options, runner) if matrix.has_values else {}
         if top is None:
             return means
-        wanted = recommending.relevant_entries(self.matrix, data, options, relevant, self.settings["mean"], runner)
-        return means | recommending.evaluate(self.matrix, self.seen, wanted, top, seen, runner)
+        wanted = evaluate_lists.relevant_entries(matrix, data, options, relevant, self.settings["mean"], runner)
+        request = Request(None, top, seen, by or "both", include_seen)
+        return means | evaluate_lists.evaluate(matrix, self.catalogue, self.seen, request, wanted, runner)
 
-    def outliers(
-        self, data: Any = None, threshold: float = 5.0, *, client: Any = None, **options: Any
-    ) -> "pd.DataFrame":
+    def outliers(self, data: Any = None, threshold: float = 5.0, *, client: Any = None, **options: Any) -> pd.DataFrame:
         """The observations that lie over `threshold` deviations of the noise from their predictions, furthest first.
 
         The frame has row, column, value, prediction and deviations. `data` is by default what was just fitted, and
         `options` are those of `ingest`. A pair with an unknown id is never listed.
         """
-        import pandas as pd
-
+        self.matrix.check_has_values("outliers")
         if data is None and self.seen.fitted is None:
             raise InputError("A loaded model holds no observations. Give the data in which to look for outliers.")
         data = self.seen.fitted.data if data is None and self.seen.fitted else data
@@ -269,116 +156,117 @@ class Model(Summarised):
         return pd.DataFrame(outlying.find(self.matrix, data, threshold, self.settings["mean_weight"], options, runner))
 
     def recommend(
-        self,
-        rows: Any = None,
-        n: int = 10,
-        seen: Any = None,
-        *,
-        allow: Any = None,
-        exclude: Any = None,
-        client: Any = None,
-    ) -> "pd.DataFrame":
-        """Each row's `n` columns of highest latent score, as a frame of row, column, score and rank.
+        self, rows: Any = None, n: int = 10, seen: Any = None, *, by: str = "both", include_seen: bool = False,
+        allow: Any = None, exclude: Any = None, client: Any = None,
+    ) -> pd.DataFrame:  # fmt: skip
+        """Each row's `n` best columns, as a frame of row, column, score, rank, and unless they are clicks, prediction.
 
         Parameters
         ----------
         rows
             An id or ids; by default every row.
         seen
-            Data whose entries are left out: by default what was just fitted. A loaded model holds no
-            observations, so it needs them here, or False to leave nothing out.
+            The rows' entries, which tell what each would choose and are left out: by default what was just fitted.
+            A loaded model holds no observations, so it needs them here. With False no row has seen anything, and
+            choices go by popularity alone.
+        by
+            "both" scores by the chance that the row would choose the column and like it, and "choice" by the first
+            alone. "rating" goes by the latent score, but puts columns with almost no entries last.
+        include_seen
+            List what a row has seen too, as for things that are bought again.
         allow, exclude
             Ids of the only columns to consider, and of columns to pass over.
         """
-        import pandas as pd
-
-        frames = [
-            pd.DataFrame(batch, copy=False)
-            for batch in self.recommend_batches(rows, n, seen, allow=allow, exclude=exclude, client=client)
-        ]
+        wishes = {"by": by, "include_seen": include_seen, "allow": allow, "exclude": exclude}
+        frames = [pd.DataFrame(x, copy=False) for x in self.recommend_batches(rows, n, seen, client=client, **wishes)]
         return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
 
     def recommend_batches(
-        self,
-        rows: Any = None,
-        n: int = 10,
-        seen: Any = None,
-        *,
-        allow: Any = None,
-        exclude: Any = None,
-        client: Any = None,
+        self, rows: Any = None, n: int = 10, seen: Any = None, *, client: Any = None, **wishes: Any
     ) -> Iterator[dict[str, Array]]:
         """As `recommend`, in bounded memory: the same columns as arrays, for some rows at a time."""
-        runner = self._runner(client, seen)
-        return recommending.recommend(self.matrix, self.seen, rows, n, seen, allow, exclude, runner, results.as_it_is)
+        request, runner, matrix = Request(rows, n, seen, **wishes), self._runner(client, seen), self.matrix
+        return (
+            batch | {"row": matrix.rows.as_given(batch["row"]), "column": matrix.columns.as_given(batch["column"])}
+            for batch in recommending.recommend(matrix, self.catalogue, self.seen, request, runner, results.as_it_is)
+        )
 
     def write_recommendations(
         self, path: Location | None, rows: Any = None, n: int = 10, seen: Any = None, *,
-        allow: Any = None, exclude: Any = None, client: Any = None, force: bool = False,
+        client: Any = None, force: bool = False, **wishes: Any,
     ) -> None:  # fmt: skip
         """Write `recommend_batches` to a file or a folder, as `write_predictions` does."""
-        runner = self._runner(client, seen)
-        batches = partial(recommending.recommend, self.matrix, self.seen, rows, n, seen, allow, exclude, runner)
+        request, runner = Request(rows, n, seen, **wishes), self._runner(client, seen)
+        batches = partial(recommending.recommend, self.matrix, self.catalogue, self.seen, request, runner)
         results.write(batches, path, runner, force, self._inputs(seen))
 
-    def similar(self, ids: Any, n: int = 10, *, axis: str = "columns") -> "pd.DataFrame":
-        """The `n` nearest columns, or rows, by the cosine of their factors: id, neighbour, similarity and rank."""
-        import pandas as pd
+    def choice_vectors(self, rows: Any = None, seen: Any = None) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """For a vector index: these rows' and all columns', by id. Their dot product is the score of by="choice".
 
-        return pd.DataFrame(recommending.similar(self.matrix, ids, n, axis))
-
-    def fold_in(self, data: Any, **options: Any) -> "Model":
-        """A model that also knows the new rows and columns in `data`, and shares this one's arrays.
-
-        A new row is fitted to its entries in known columns, and a new column to its entries in known rows.
-        An id with no such entry stays unknown, and known ones do not change. Weights are on the scale of
-        the training data's. If a text id joins whole numbers, all on that side are given back as text.
+        A row's vector can give away what it has seen, so keep it as private as that.
         """
-        pieces = list(readers.stream(data, self.matrix.reading(options), Runner()))
+        self.matrix.check_shares_a_scale("choice_vectors")
+        names, histories = recommending.choice_vectors(self.matrix, self.catalogue, self.seen, rows, seen)
+        return (
+            pd.DataFrame(histories, pd.Index(self.matrix.rows.as_given(names), name="row")),
+            pd.DataFrame(self.catalogue.choosing.vectors, pd.Index(self.column_ids, name="column")),
+        )
+
+    def similar(self, ids: Any, n: int = 10, *, axis: str = "columns") -> pd.DataFrame:
+        """The `n` nearest columns, or rows, by the cosine of their factors: id, neighbour, similarity and rank.
+
+        For clicks, columns are near if the same rows choose them.
+        """
+        found = recommending.similar(self.matrix, self.catalogue, ids, n, axis)
+        as_given = getattr(self.matrix, axis).as_given
+        return pd.DataFrame(found | {name: as_given(found[name]) for name in ("id", "neighbour")})
+
+    def fold_in(
+        self, data: Any = None, *, row_features: Any = None, column_features: Any = None, **options: Any
+    ) -> Model:
+        """A model that also knows the new rows and columns in `data` or the features, and shares this one's arrays.
+
+        A new row is fitted to its entries in known columns, and a new column to its entries in known rows. Known
+        ones do not change, and a warning tells how many entries were of no use. Weights are on the scale of the
+        training data's.
+        """
+        described = Descriptions.read(self.matrix, row_features, column_features)
+        if data is None and any(described):
+            return self._including(self.matrix, described, self.seen, None)
+        pieces = [] if data is None else list(readers.stream(data, self.matrix.reading(options), Runner()))
         if not sum(piece.size for piece in pieces):
             raise InputError("There are no observations to fold in.")
         triples = join(pieces)
-        matrix = folding.extend(self.matrix, triples, self.settings["mean_weight"])
-        return replace(self, matrix=matrix, seen=self.seen._replace(folded=(*self.seen.folded, Folded(triples))))
+        matrix = folding.extend(self.matrix, triples, described, self.settings["mean_weight"])
+        return self._including(
+            matrix, described, self.seen.including(Folded(triples)), partial(folding.choosers, triples)
+        )
 
-    def to_dask(self, kind: str = "predict", chunks: Any = "auto") -> Any:
-        """The completed matrix as a lazy Dask array of `predict` or of `latent`, in the order of the ids."""
-        from .lazy import lazy_matrix  # Dask's arrays are slow to import.
+    def update(
+        self, data: Any, *, row_features: Any = None, column_features: Any = None, threads: int | None = None,
+        client: Any = None, **options: Any,
+    ) -> Model:  # fmt: skip
+        """A model in which known ids have also learned from `data`, and new ones are added. It needs no old data.
 
-        return lazy_matrix(self.matrix, kind, chunks)
-
-    def export_factors(self, biases: bool = True) -> tuple["pd.DataFrame", "pd.DataFrame"]:
-        """`row_factors` and `column_factors` as frames indexed by id. The biases have names, and can be left out."""
-        import pandas as pd
-
-        names = summaries.lane_names(self.matrix.base, self.row_factors.shape[1])
-        sides = [(self.row_factors, self.row_ids, "row"), (self.column_factors, self.column_ids, "column")]
-        rows, columns = (pd.DataFrame(x, pd.Index(index, name=axis), names) for x, index, axis in sides)
-        return (rows, columns) if biases else (rows.iloc[:, : self.rank], columns.iloc[:, : self.rank])
-
-    def loadings(self, factors: int | None = None, *, rotate: bool = True, biases: bool = True) -> "pd.DataFrame":
-        """Each column's correlation with each factor, by name; and its `bias`, in its own deviations.
-
-        By default there are as many `factors` as matter, rotated by varimax. An unordered column has a line for each
-        category but its rarest, which sets that one against all rarer ones.
+        Give each entry once: a model cannot tell which it has met, so it would count them again. Features serve the
+        ids that have no entries so far. The rest is as for `fit`.
         """
-        import pandas as pd
-
-        found, margins = Analysis.of(self.matrix.factors, factors, rotate), self.matrix.base.recoding.margins
-        index = pd.Index(margins.facet_names if margins else self.column_ids, name="column")
-        frame = pd.DataFrame(found.loadings, index, found.names)
-        return frame.assign(bias=found.biases) if biases else frame
-
-    def scores(self, factors: int | None = None, *, rotate: bool = True) -> "pd.DataFrame":
-        """Each row's place on the factors of `loadings`. For a roll call, these are the ideal points."""
-        import pandas as pd
-
-        found = Analysis.of(self.matrix.factors, factors, rotate)
-        return pd.DataFrame(found.scores(self.matrix.rows.whole), pd.Index(self.row_ids, name="row"), found.names)
+        updating.check_can_update(self.matrix)
+        described, runner = (
+            Descriptions.read(self.matrix, row_features, column_features),
+            choose_runner(threads, client),
+        )
+        new = updating.read(self.matrix, data, options, runner)
+        runner = choose_runner(threads, client, work=lambda: COPYING * len(new))
+        check_cluster(runner, *readers.stores_in(new))
+        with serial_blas():
+            matrix = updating.update(self.matrix, new, described, self.settings["mean_weight"], runner)
+        return self._including(matrix, described, self.seen.including(Seen(new)), partial(updating.choosers, new))
 
     def save(self, path: Location, *, force: bool = False) -> None:
         """Write the model to a Zarr group. With `force`, replace an older model there."""
         groups.check_target(path, "model", force)
+        _ = self.catalogue.tastes  # They may still lie in the model that is to be replaced.
         if groups.is_published(url := locations.locate(path)):
             replaced = groups.Stored.open(url).generation
             for array in self.matrix.stored_arrays:
@@ -387,10 +275,18 @@ class Model(Summarised):
         schema.write(path, *self._flattened(), force)
 
     def _flattened(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        matrix = self.matrix
-        return schema.flatten(
-            matrix.rows.tall_ids, matrix.columns.tall_ids, matrix.factors, matrix.levels, self.description
+        (rows, columns), matrix = (self.matrix.rows, self.matrix.columns), self.matrix
+        values, meta = schema.flatten(
+            rows.tall_ids, columns.tall_ids, matrix.factors, matrix.levels, self.description, self.catalogue.tastes
         )
+        return values, meta | {"mixed_ids": [rows.is_mixed, columns.is_mixed]}
+
+    def _including(
+        self, matrix: CompletedMatrix, described: Descriptions, seen: SeenSoFar,
+        choosers: Callable[..., tuple[Coded, Array]] | None,
+    ) -> Model:  # fmt: skip
+        matrix = described.applied_to(matrix)
+        return Model(matrix, self.description, self.catalogue.after(matrix, described.columns, seen, choosers), seen)
 
     def _runner(self, client: Any, *data: Any) -> Runner:
         """Workers must see any stores, and this model if it is too large to send."""
@@ -407,10 +303,10 @@ class Model(Summarised):
         values, meta = self._flattened()
         return _unpickle, ({name: np.asarray(x) if isinstance(x, LazyArray) else x for name, x in values.items()}, meta)
 
-    def __copy__(self) -> "Model":
+    def __copy__(self) -> Model:
         return replace(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         """Its arrays cannot be changed, so a copy shares them, and still knows what was seen."""
         return replace(self, description=deepcopy(self.description))
 
@@ -421,8 +317,8 @@ def load(path: Location, *, in_memory: bool = False) -> Model:
     The factors of a side with over a million or so ids are read as they are needed, so the model must stay where it
     is while it is in use. With `in_memory` all is read now, which makes single answers quicker.
     """
-    return Model(*schema.read(path, in_memory))
+    return Model.of(schema.read(path, in_memory))
 
 
 def _unpickle(values: dict[str, Any], meta: dict[str, Any]) -> Model:
-    return Model(*schema.restore(Source(values), meta))
+    return Model.of(schema.restore(Source(values), meta))

@@ -28,6 +28,7 @@ _OF_VALUES = ("value", "weight", "levels", "missing", "decimal")
 
 def pairwise(matrix: CompletedMatrix, rows: Any, columns: Any, compute: Callable[[Entries], Array]) -> Array:
     """``compute`` at pairs of the user's ids, on all cores."""
+    matrix.check_has_values("A prediction")
 
     def part(rows: Any, columns: Any) -> tuple[Array, int]:
         entries, known = matrix.locate(ids.code_ids(rows), ids.code_ids(columns))
@@ -68,6 +69,7 @@ def predict_batches(
     matrix: CompletedMatrix, pairs: Any, proba: bool, options: dict[str, Any], runner: Runner, deliver: Deliver
 ) -> Iterator[Any]:
     """See `Model.predict_batches`."""
+    matrix.check_has_values("A prediction")
     if proba:
         matrix.check_has_probabilities()
     unknown = total = 0

@@ -1,123 +1,141 @@
-"""Each row's best columns, leaving out what the row has seen."""
+"""The orders in which a row's columns can be listed. Each holds all that a task needs of the columns.
 
-from collections.abc import Callable
-from functools import cached_property, lru_cache, partial
+`best` takes some rows' factors, and a bit for each of their entries that they have `seen` and that is `hidden`.
+It gives each row's n highest scores and their columns, which are −1 past the last.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.data import ids
-from qmc_dask.data.chunks import load_chunk
-from qmc_dask.data.index import Index
-from qmc_dask.data.observations import Observations
-from qmc_dask.data.triples import Triples
-from qmc_dask.kernels import dense
-from qmc_dask.kernels.block import Block, group, join
-from qmc_dask.kernels.vectors import Array
+from qmc_dask.factors import Factors
+from qmc_dask.kernels import best
+from qmc_dask.kernels.best import Panels
+from qmc_dask.kernels.links import Link
+from qmc_dask.kernels.vectors import Array, aligned
+from qmc_dask.likelihoods.choice import family_of
+from qmc_dask.solvers.tastes import COLUMNS
 
-from .axes import Axis
+from .matrix import CompletedMatrix
 
-
-class SeenRows(NamedTuple):
-    """What some rows have seen. It carries no more than it must, so it can go to a worker."""
-
-    rows: Array  # Their positions in the blocks, or −1.
-    readers: list[Callable[[], Block]]
-
-    def hider(self, places: Array) -> Callable[[Array, slice], None]:
-        """A call that sets the bits of some of these rows, given the model's place for each column of the blocks."""
-        blocks = [read() for read in self.readers]
-
-        def hide(hidden: Array, some: slice) -> None:
-            for block in blocks:
-                dense.hide(hidden, self.rows[some] - block.first, block.starts, block.columns, places)
-
-        return hide
+FEW = 5  # Entries, below which a column's predicted ratings are too unsure to lead a list.
+FOR_THE_POPULAR = 0.05  # A power of the count. A few vectors fit a popular column's zeros too well, which lowers it.
+FOR_ALL = 0.1  # The entries, drawn by popularity, that every history is given.
+LIKE_AN_ENTRY = 0.3  # This evens out the two sides of that lane, for the search's bounds.
+MARGIN, WIDTH = 0.2, 1.25  # Of the liking, in deviations of the noise.
 
 
-class Seen:
-    """Observations by the user's row, whichever side they are blocked by. Chunks load as they are needed."""
+class ByRating(NamedTuple):
+    """By the latent score, but the columns that have almost no entries come after all the others."""
 
-    def __init__(self, data: Observations) -> None:
-        self.data, self.index = data, Index(data.row_ids)
-        self._load = lru_cache(4)(lambda k: load_chunk(data.chunks[k]))
-        self.places = lru_cache(1)(lambda columns: columns.find(ids.from_array(data.column_ids)))
+    panels: Panels
+    thin: Array  # Their bits.
+    others: Array
+    link: Link
+    offset: float
 
-    @cached_property
-    def _by_row(self) -> Block:
-        blocks = (load_chunk(chunk) for chunk in self.data.chunks)
-        return join([Block.of(b.first, b.starts, b.columns, np.empty(0)) for b in blocks]).transposed(self.data.n_rows)
+    @classmethod
+    def of(cls, matrix: CompletedMatrix) -> ByRating:
+        side, base = matrix.columns.whole, matrix.base
+        counts = side.counts[:-1].astype(float)
+        is_thin = counts < min(FEW, np.average(counts, weights=counts) / 4)  # In a tiny matrix, all have few.
+        panels = Panels.of(side.means[:-1, : base.lanes])
+        return cls(panels, best.packed(is_thin), best.packed(~is_thin), base.link, base.offset)
 
-    @cached_property
-    def _bounds(self) -> Array:
-        return np.array(self.data.chunk_rows)
-
-    def of(self, row_ids: ids.Ids, is_sent: bool) -> SeenRows:
-        rows = self.index.find(row_ids)
-        if self.data.labels.transposed:
-            return _within(self._by_row, rows)
-        known = rows[rows >= 0]
-        chunks = np.unique(self._bounds.searchsorted(known, "right") - 1).tolist()
-        if not is_sent:
-            return SeenRows(rows, [partial(self._load, k) for k in chunks])
-        ends = self._bounds.clip(known.min(initial=len(self.index.table)), known.max(initial=0) + 1).tolist()
-        return SeenRows(rows, [self.data.reader(ends[k], ends[k + 1]) for k in chunks])
+    def best(self, means: Array, seen: Array, hidden: Array, n: int) -> tuple[Array, Array]:
+        scores, columns = self.panels.best(means, n, hidden | self.thin)
+        if len(short := np.flatnonzero(columns[:, -1] < 0)):
+            more_scores, more = self.panels.best(means[short], n, hidden[short] | self.others)
+            row, place = np.nonzero(columns[short] < 0)
+            taken = row, place - np.count_nonzero(columns[short] >= 0, axis=1)[row]
+            scores[short[row], place], columns[short[row], place] = more_scores[taken], more[taken]
+        return self.link.in_users_units(scores + self.offset), columns
 
 
-class Folded:
-    """What was folded in counts as seen too. It is sorted only if someone asks for recommendations."""
+class Liking(NamedTuple):
+    """About the chance that a value is well above the average. It rises with (score − midpoint) / width."""
 
-    def __init__(self, triples: Triples) -> None:
-        self.rows, self.columns = triples.rows, triples.columns
+    midpoint: float
+    width: float
+    lanes: int
 
-    @cached_property
-    def _pattern(self) -> tuple[Index, Block]:
-        rows, columns = self.rows, self.columns
-        table = ids.union([rows.distinct])
-        starts, order = group(ids.positions(rows.distinct, table)[rows.codes], len(table))
-        return Index(ids.to_array(table)), Block.of(0, starts, columns.codes[order], np.empty(0))
+    @classmethod
+    def of(cls, matrix: CompletedMatrix, mean: float) -> Liking:
+        """Scores have a spread of about 1 or more. With far less width, all good ones would be liked alike."""
+        base, scores = matrix.base, np.sinh(np.linspace(-8, 8, 1001))
+        link, inverse_noise = base.link, np.full(len(scores), base.link.inverse_noise)
+        forecast = family_of(link, base.recoding).forecast(link, matrix.levels, scores, inverse_noise, base.recoding)
+        noise = max(link.noise_deviation, 0.5)
+        return cls(np.interp(mean, forecast.mean(), scores) + MARGIN * noise - base.offset, WIDTH * noise, base.lanes)
 
-    def places(self, columns: Axis) -> Array:
-        return columns.find(self.columns.distinct)
+    def of_columns(self, factors: Factors) -> Array:
+        means = factors.columns.means[:-1, : self.lanes]
+        return np.column_stack([means, np.ones(len(means), means.dtype)])
 
-    def of(self, row_ids: ids.Ids, is_sent: bool) -> SeenRows:
-        index, block = self._pattern
-        return _within(block, index.find(row_ids))
-
-
-def _within(block: Block, rows: Array) -> SeenRows:
-    known = rows[rows >= 0]
-    return SeenRows(rows, [partial(load_chunk, block.cut(known.min(), known.max() + 1))] if len(known) else [])
-
-
-class SeenSoFar(NamedTuple):
-    """What a model knows that its rows have seen. It is never saved."""
-
-    fitted: Seen | None = None
-    folded: tuple[Folded, ...] = ()
+    def of_rows(self, means: Array) -> Array:
+        likers = np.empty((len(means), self.lanes + 1), np.float32)
+        likers[:, :-1], likers[:, -1] = means[:, : self.lanes], -self.midpoint
+        return likers / np.float32(self.width)
 
 
-def best_columns(left: Array, panels: Array, n: int, hidden: Array) -> tuple[Array, Array]:
-    """The n highest scores of each row against `dense.panels`, and their columns, which are −1 past the last.
+class Choosing(NamedTuple):
+    """How likely a row is to choose a column: about its history times the column's vector.
 
-    `hidden` has a bit for each entry, set for those that are ruled out.
+    The last lane adds a little popularity. That decides for a row that has seen nothing.
     """
-    scores, columns = np.full((len(left), n), -np.inf, left.dtype), np.full((len(left), n), -1)
-    dense.keep_best(left, panels, hidden, scores, columns, np.empty((4, panels.shape[2]), left.dtype))
-    dense.sort_heaps(scores, columns)
-    return scores, columns
+
+    traces: Array  # (columns, padded) What each column adds to a history.
+    factors: Array  # (columns,) From a trace to a vector.
+    shares: Array  # (columns,) Of all entries.
+    lanes: int
+
+    @classmethod
+    def of(cls, tastes: Array, popularity: Array) -> Choosing:
+        weights, usual = popularity * COLUMNS.of(popularity) ** 2, np.average(popularity, weights=popularity)
+        traces = aligned(len(tastes), tastes.shape[1] + 1, np.float32)
+        np.multiply(tastes, weights.astype(np.float32)[:, None], out=traces[:, : tastes.shape[1]])
+        factors = popularity / weights * (popularity / usual) ** FOR_THE_POPULAR
+        return cls(traces, factors.astype(np.float32), popularity / popularity.sum(), tastes.shape[1] + 1)
+
+    @property
+    def vectors(self) -> Array:
+        vectors = self.traces[:, : self.lanes] * self.factors[:, None]
+        vectors[:, -1] = self.shares / LIKE_AN_ENTRY
+        return vectors
+
+    def histories(self, seen: Array) -> Array:
+        sums = best.sum_marked(seen, self.traces)
+        sums[:, self.lanes - 1] = LIKE_AN_ENTRY * FOR_ALL
+        return sums
 
 
-def hidden_entries(n_rows: int, n_columns: int, barred: Array | None = None) -> Array:
-    """The bits for `best_columns`, before any row's own. `barred` marks the columns that no row may be given."""
-    common = np.ones(n_columns // 16 * 16 + 16, bool)  # The padding of the last panel is ruled out too.
-    common[:n_columns] = False if barred is None else barred
-    return np.tile(np.packbits(common, bitorder="little"), (n_rows, 1))
+class ByChoice(NamedTuple):
+    """By the chance of choosing, times any liking."""
+
+    choosing: Choosing
+    liking: Liking | None
+    panels: Panels
+
+    @classmethod
+    def of(cls, choosing: Choosing, liking: Liking | None, factors: Factors) -> ByChoice:
+        return cls(choosing, liking, Panels.of(choosing.vectors, liking.of_columns(factors) if liking else None))
+
+    def best(self, means: Array, seen: Array, hidden: Array, n: int) -> tuple[Array, Array]:
+        likers = self.liking.of_rows(means) if self.liking else None
+        return self.panels.best(self.choosing.histories(seen), n, hidden, likers)
 
 
-def gains(columns: Array, relevant: Array, wanted: Array) -> Array:
-    """Summed NDCG and recall of lists of columns, given as bits which ones each row wanted, and how many."""
-    safe, discounts = np.maximum(columns, 0), 1 / np.log2(np.arange(columns.shape[1]) + 2)
-    hits = np.where(columns < 0, 0, np.take_along_axis(relevant, safe >> 3, axis=1) >> (safe & 7) & 1)
-    ideal = discounts.cumsum()[np.minimum(wanted, len(discounts)) - 1]
-    return np.array([(hits @ discounts / ideal).sum(), (hits.sum(axis=1) / wanted).sum()])
+class ByPopularity(NamedTuple):
+    """The baseline."""
+
+    panels: Panels
+
+    @classmethod
+    def of(cls, matrix: CompletedMatrix) -> ByPopularity:
+        return cls(Panels.of(matrix.columns.whole.counts[:-1][:, None].astype(np.float32)))
+
+    def best(self, means: Array, seen: Array, hidden: Array, n: int) -> tuple[Array, Array]:
+        return self.panels.best(np.ones((len(seen), 1), np.float32), n, hidden)
+
+
+type Order = ByRating | ByChoice | ByPopularity

@@ -1,4 +1,4 @@
-"""Recommendations, neighbours and ranking metrics, in the user's ids."""
+"""Recommendations and neighbours, in the user's ids."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,102 +7,143 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qmc_dask.data import ids
-from qmc_dask.data.triples import Triples, join
 from qmc_dask.errors import InputError
-from qmc_dask.ingestion import readers
-from qmc_dask.ingestion.options import Options
 from qmc_dask.ingestion.pipeline import as_pattern, without_options
-from qmc_dask.ingestion.values import code_values
-from qmc_dask.kernels import dense
+from qmc_dask.kernels import best
 from qmc_dask.kernels.vectors import Array, pad
 from qmc_dask.parallel.records import join_rows
 from qmc_dask.parallel.runners import Runner
 
 from .axes import Axis
-from .matrix import CompletedMatrix
-from .ranking import Folded, Seen, SeenRows, SeenSoFar, best_columns, gains, hidden_entries
+from .catalogue import Catalogue
+from .matrix import CompletedMatrix, Entries
+from .ranking import Order
 from .results import Deliver
+from .seen import BITS, Seen, SeenRows, SeenSoFar, Source, as_bits, row_batches, slices
 
-BITS = 2**26  # Entries in one batch of rows; each takes a bit, to say whether it is ruled out.
 RESULTS, BATCHES = 2**18, 64  # In one task, at most.
 ON_CLUSTER = 4  # The factor on both where tasks cost more.
 
 
-class _Search(NamedTuple):
+class Request(NamedTuple):
+    """See `Model.recommend`."""
+
+    rows: Any = None
+    n: int = 10
+    seen: Any = None
+    by: str = "both"
+    include_seen: bool = False
+    allow: Any = None
+    exclude: Any = None
+
+
+class Search(NamedTuple):
     """What every task needs, to find its rows' best columns."""
 
     matrix: CompletedMatrix
+    order: Order
     n: int
     places: list[Array]  # For each source of what was seen, the model's place for each of its columns.
-    barred: Array | None = None
+    barred: Array  # The bits of the columns that no row is given.
+    include_seen: bool
+
+    @classmethod
+    def of(cls, matrix: CompletedMatrix, catalogue: Catalogue, request: Request, sources: tuple[Source, ...]) -> Search:
+        columns = matrix.columns
+        n, barred = _length(request.n, columns), best.packed(_barred(columns, request.allow, request.exclude))
+        places = [source.places(columns) for source in sources]
+        return cls(matrix, catalogue.order(request.by), n, places, barred, request.include_seen)
 
     def batches(self, positions: Array, seen: list[SeenRows]) -> Iterator[tuple[slice, Array, Array, Array]]:
-        """Which of the rows, their bits, and their best scores and columns."""
-        means, columns = self.matrix.rows.lines("means", positions), self.matrix.columns
-        hiders = [rows.hider(places) for rows, places in zip(seen, self.places, strict=True)]
-        for some in _slices(len(positions), BITS // len(columns)):
-            hidden = hidden_entries(len(means[some]), len(columns), self.barred)
-            for hide in hiders:
-                hide(hidden, some)
-            yield some, hidden, *best_columns(means[some], columns.panels, self.n, hidden)
+        """Which of the rows, the bits of what is left out for them, and their best scores and columns."""
+        means, width = self.matrix.rows.lines("means", positions), len(self.matrix.columns)
+        marks = [rows.marker(places) for rows, places in zip(seen, self.places, strict=True)]
+        for some in row_batches(len(positions), width):
+            bits = as_bits(marks, some, len(means[some]), width)
+            hidden = np.tile(self.barred, (len(bits), 1)) if self.include_seen else bits | self.barred
+            yield some, hidden, *self.order.best(means[some], bits, hidden, self.n)
+
+    def tasks(self, n_rows: int, runner: Runner) -> Iterator[slice]:
+        most = min(BATCHES * BITS // len(self.matrix.columns), RESULTS // self.n)
+        return slices(
+            n_rows, min(most * (ON_CLUSTER if runner.is_cluster else 1), max(64, -(-n_rows // runner.slots())))
+        )
 
 
 def recommend(
-    matrix: CompletedMatrix, so_far: SeenSoFar, rows: Any, n: int, seen: Any, allow: Any, exclude: Any,
-    runner: Runner, deliver: Deliver,
-) -> Iterator[Any]:  # fmt: skip
-    """See `Model.recommend`. The request is checked at once, and the work is done as batches are taken."""
+    matrix: CompletedMatrix, catalogue: Catalogue, so_far: SeenSoFar, request: Request, runner: Runner, deliver: Deliver
+) -> Iterator[Any]:
+    """The request is checked at once, and the work is done as batches are taken."""
     matrix.check_shares_a_scale("recommend")
-    names = matrix.rows.tall_ids if rows is None else _names(rows)
+    is_all = request.rows is None
+    names = matrix.rows.tall_ids if is_all else _names(request.rows)
     # For the checks, the first row can stand for all.
-    found = np.zeros(1, int) if rows is None else matrix.rows.find(ids.from_array(names))
-    sources, n = _seen(matrix, so_far, seen, found, runner), _length(n, matrix.columns)
-    if (found < 0).any():
+    found = np.zeros(1, int) if is_all else matrix.rows.find(ids.from_array(names))
+    sources = sources_of_seen(matrix, so_far, request.seen, found, runner)
+    search = Search.of(matrix, catalogue, request, sources)
+    if matrix.has_values and (found < 0).any():
         warnings.warn(
-            f"{(found < 0).sum():,} of these rows are unknown, and get the prior's recommendations. See fold_in.",
+            f"{(found < 0).sum():,} of these rows are unknown, so their ratings are the prior's. See fold_in.",
             stacklevel=4,
         )
-    barred = None if allow is None and exclude is None else _barred(matrix.columns, allow, exclude)
 
     def job(some: slice) -> tuple[Any, ...]:
         own = ids.from_array(names[some])
-        positions = range(len(names))[some] if rows is None else found[some]
+        positions = range(len(names))[some] if is_all else found[some]
         return own, positions, [source.of(own, runner.is_cluster) for source in sources]
 
-    search = _Search(matrix, n, [source.places(matrix.columns) for source in sources], barred)
-    return runner.each(_lists, map(job, _tasks(len(names), matrix.columns, n, runner)), search, deliver)
+    return runner.each(_lists, map(job, search.tasks(len(names), runner)), search, deliver)
 
 
-def _lists(search: _Search, deliver: Deliver, names: ids.Ids, positions: Any, seen: list[SeenRows]) -> Any:
-    scores, columns = join_rows(
-        [(scores, columns) for _, _, scores, columns in search.batches(np.asarray(positions, int), seen)]
-    )
-    (row, place), base = np.nonzero(columns >= 0), search.matrix.base
+def _lists(search: Search, deliver: Deliver, names: ids.Ids, positions: Any, seen: list[SeenRows]) -> Any:
+    matrix, positions = search.matrix, np.asarray(positions, int)
+    scores, columns = join_rows([(scores, columns) for _, _, scores, columns in search.batches(positions, seen)])
+    row, place = np.nonzero(columns >= 0)
     batch = {
         "row": ids.to_array(names)[row],
-        "column": search.matrix.columns.ids[columns[row, place]],
-        "score": base.link.in_users_units(scores[row, place] + base.offset),
+        "column": matrix.columns.ids[columns[row, place]],
+        "score": scores[row, place],
         "rank": place + 1,
     }
+    if matrix.has_values:
+        batch["prediction"] = matrix.at(positions, row, columns[row, place]).compute(Entries.predictions)
     return deliver(batch)
 
 
-def similar(matrix: CompletedMatrix, wanted: Any, n: int, side: str) -> dict[str, Array]:
+def choice_vectors(
+    matrix: CompletedMatrix, catalogue: Catalogue, so_far: SeenSoFar, rows: Any, seen: Any
+) -> tuple[Array, Array]:
+    """These rows' ids, and their histories."""
+    names, choosing, width = matrix.rows.ids if rows is None else _names(rows), catalogue.choosing, len(matrix.columns)
+    sources = sources_of_seen(matrix, so_far, seen, matrix.rows.find(ids.from_array(names)), Runner())
+
+    def histories(some: slice) -> Array:
+        marks = [x.of(ids.from_array(names[some]), False).marker(x.places(matrix.columns)) for x in sources]
+        return choosing.histories(as_bits(marks, slice(None), len(names[some]), width))[:, : choosing.lanes]
+
+    return names, np.concatenate(list(map(histories, row_batches(len(names), width))))
+
+
+def similar(matrix: CompletedMatrix, catalogue: Catalogue, wanted: Any, n: int, side: str) -> dict[str, Array]:
     if side not in ("rows", "columns"):
         raise InputError(f"axis must be 'rows' or 'columns', not {side!r}.")
     axis, names = matrix.rows if side == "rows" else matrix.columns, _names(wanted)
     positions, n = axis.find(ids.from_array(names)), _length(n, axis)
     if (positions < 0).any():
         raise InputError(f"{names[positions < 0][0]} is not among the model's {side}.")
-    means = axis.whole.means[:-1, : matrix.base.rank]
-    units = pad(means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-30), np.float32)
-    panels = dense.panels(units, matrix.base.rank)
+    if side == "columns" and not matrix.has_values and catalogue.tastes.vectors.size:
+        vectors = catalogue.tastes.vectors
+    else:
+        matrix.check_has_values(f"Finding similar {side}")
+        vectors = axis.whole.means[:-1, : matrix.base.rank]
+    units = (vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)).astype(np.float32)
+    panels, padding = best.Panels.of(units), best.packed(np.zeros(len(axis), bool))
 
     def batch(some: slice) -> dict[str, Array]:
         own = positions[some]
-        hidden = hidden_entries(len(own), len(axis))
+        hidden = np.tile(padding, (len(own), 1))
         hidden[np.arange(len(own)), own >> 3] |= (1 << (own & 7)).astype(np.uint8)
-        cosines, found = best_columns(units[own], panels, n, hidden)
+        cosines, found = panels.best(pad(units[own], np.float32), n, hidden)
         row, place = np.nonzero(found >= 0)
         return {
             "id": names[some][row],
@@ -111,79 +152,25 @@ def similar(matrix: CompletedMatrix, wanted: Any, n: int, side: str) -> dict[str
             "rank": place + 1,
         }
 
-    batches = list(Runner().each(batch, ((some,) for some in _slices(len(names), BITS // len(axis)))))
+    batches = list(Runner().each(batch, ((some,) for some in row_batches(len(names), len(axis)))))
     return {name: np.concatenate([part[name] for part in batches]) for name in batches[0]}
 
 
-def relevant_entries(
-    matrix: CompletedMatrix, data: Any, options: dict[str, Any], relevant: Any, mean: float, runner: Runner
-) -> Triples:
-    """Those of `relevant` or more, in memory. By default, those above the middle of the levels, or else the mean."""
-    levels, reading = matrix.levels, matrix.reading(options)
-    if relevant is None:
-        least = np.nextafter((levels.numbers[0] + levels.numbers[-1]) / 2 if levels else mean, np.inf)
-    else:
-        least = code_values([relevant], reading if levels.are_words else Options()).distinct[0]
-
-    def high_enough(triples: Triples) -> Triples:
-        return triples.where(triples.values.decoded() >= least).trimmed()
-
-    triples = join(list(readers.stream(data, reading, runner, high_enough)))
-    if not triples.size:
-        raise InputError("No entry is high enough to count as relevant. Lower `relevant`.")
-    return triples
-
-
-def evaluate(
-    matrix: CompletedMatrix, so_far: SeenSoFar, triples: Triples, n: int, seen: Any, runner: Runner
-) -> dict[str, float]:
-    """Mean NDCG and recall at n, over the rows that have one of these relevant entries."""
-    table, wanted = ids.union([triples.rows.distinct]), Folded(triples)
-    counts = np.bincount(ids.positions(triples.rows.distinct, table)[triples.rows.codes])
-    positions = matrix.rows.find(table)
-    sources, n = _seen(matrix, so_far, seen, positions, runner), _length(n, matrix.columns)
-
-    def job(some: slice) -> tuple[Any, ...]:
-        sought, *left_out = (source.of(table[some], runner.is_cluster) for source in (wanted, *sources))
-        return positions[some], counts[some], sought, left_out
-
-    search = _Search(matrix, n, [source.places(matrix.columns) for source in sources])
-    jobs = map(job, _tasks(len(table), matrix.columns, n, runner))
-    ndcg, recall, unreachable = np.sum(list(runner.each(_gains, jobs, search, wanted.places(matrix.columns))), axis=0)
-    _check_held_out(int(unreachable), triples.size)
-    return {"ndcg": float(ndcg / len(table)), "recall": float(recall / len(table))}
-
-
-def _gains(
-    search: _Search, places: Array, positions: Array, counts: Array, wanted: SeenRows, seen: list[SeenRows]
-) -> Array:
-    """Summed NDCG and recall, and how many of the wanted entries were left out of the lists."""
-    mark, total = wanted.hider(places), np.zeros(3)
-    for some, left_out, _, columns in search.batches(positions, seen):
-        mark(sought := np.zeros_like(left_out), some)
-        total += [*gains(columns, sought, counts[some]), np.bitwise_count(left_out & sought).sum()]
-    return total
-
-
-def _check_held_out(unreachable: int, sought: int) -> None:
-    cause = (
-        f"{unreachable:,} of the {sought:,} entries to find were fitted or given as seen, and lists leave those out."
-    )
-    if 2 * unreachable > sought:
-        raise InputError(f"{cause} Evaluate on held-out data, or give seen=False (--include-seen).")
-    if unreachable:
-        warnings.warn(f"{cause} They count as missed.", stacklevel=4)
-
-
-def _tasks(size: int, columns: Axis, n: int, runner: Runner) -> Iterator[slice]:
-    most = min(BATCHES * BITS // len(columns), RESULTS // n) * (ON_CLUSTER if runner.is_cluster else 1)
-    return _slices(size, min(most, max(64, -(-size // runner.slots()))))
-
-
-def _slices(size: int, step: int) -> Iterator[slice]:
-    """At least one, of at least one."""
-    step = max(step, 1)
-    return (slice(start, start + step) for start in range(0, max(size, 1), step))
+def sources_of_seen(
+    matrix: CompletedMatrix, so_far: SeenSoFar, seen: Any, positions: Array, runner: Runner
+) -> tuple[Source, ...]:
+    """For the rows at these positions, given the user's `seen`."""
+    if seen is False:
+        return ()
+    if seen is not None:
+        with without_options():
+            return Seen.of_data(as_pattern(seen, runner)), *so_far.later
+    if not so_far.fitted and ((positions >= 0) & (positions < len(matrix.rows.root))).any():
+        raise InputError(
+            "A saved model holds no observations, so it cannot tell what each row has seen. Give the data as seen= "
+            "(DATA for recommend, --seen for evaluate), or seen=False (--include-seen) to go without."
+        )
+    return so_far.sources
 
 
 def _names(given: Any) -> Array:
@@ -205,24 +192,6 @@ def _barred(columns: Axis, allow: Any, exclude: Any) -> Array:
             barred[found] = verdict
             if 2 * (unknown := np.count_nonzero(found < 0)) > len(found):
                 warnings.warn(
-                    f"{unknown:,} of the {len(found):,} ids to {name} are not the model's columns.", stacklevel=4
+                    f"{unknown:,} of the {len(found):,} ids to {name} are not the model's columns.", stacklevel=5
                 )
     return barred[:-1]
-
-
-def _seen(
-    matrix: CompletedMatrix, so_far: SeenSoFar, seen: Any, positions: Array, runner: Runner
-) -> tuple[Seen | Folded, ...]:
-    if seen is False:
-        return ()
-    if seen is not None:
-        with without_options():
-            return Seen(as_pattern(seen, runner)), *so_far.folded
-    if so_far.fitted:
-        return so_far.fitted, *so_far.folded
-    if ((positions >= 0) & (positions < len(matrix.rows.root))).any():
-        raise InputError(
-            "A saved model holds no observations, so it cannot tell what each row has seen. Give the data as "
-            "seen= (DATA for recommend, --seen for evaluate), or seen=False (--include-seen) to leave nothing out."
-        )
-    return so_far.folded

@@ -42,17 +42,16 @@ class Item(NamedTuple):
 
 def write_report(model: Model, path: Location | None, data: Any = None, *, force: bool = False, **options: Any) -> None:
     """Write the page. With `data`, which should be held out, it also shows errors, by item too, and calibration."""
+    model.matrix.check_has_values("A report")
     if data is None and options:
         raise InputError(
             f"--{next(iter(options)).replace('_', '-')} says how to read held-out data, but none is given."
         )
     outputs.check_file(path, force, readers.places([data]))
     errors = {} if data is None else model.evaluate(data, **options)
-    diagnosis = None if data is None else diagnose(model.matrix, data, **options)
+    diagnosis = None if data is None else diagnose(model.matrix, model.settings["mean"], data, **options)
     listed = np.sort(np.argsort(-model.matrix.columns.whole.counts[:-1].astype(int), kind="stable")[:MOST_ITEMS])
     items, loadings = _items(model, listed, diagnosis), _loadings(model, listed)
-    if diagnosis and not model.scales:
-        errors["rmse_of_biases"] = diagnosis.rmse_of_biases
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         plots = list(_plots(model, diagnosis))
     template = jinja2.Template(files(__package__).joinpath("report.html").read_text("utf-8"), autoescape=True)

@@ -8,10 +8,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+lazy import pyarrow.csv as arrow
+lazy import pyarrow.parquet as pq
 
 from qmc_dask.data import ids
 from qmc_dask.errors import InputError
@@ -23,7 +25,7 @@ from qmc_dask.store.folders import FolderDraft, holds_results
 from qmc_dask.store.locations import Location
 from qmc_dask.store.suffixes import PARQUET, SPSS, STATA, WORKBOOKS, format_suffix
 
-Deliver: TypeAlias = Callable[[dict[str, Any]], Any]  # What a task does with its batch.
+type Deliver = Callable[[dict[str, Any]], Any]  # What a task does with its batch.
 _NOT_WRITTEN = (
     *WORKBOOKS,
     *SPSS,
@@ -102,24 +104,18 @@ def _write_part(draft: FolderDraft, batch: dict[str, Any]) -> tuple[str, Any]:
 
 
 def _write_table(draft: FolderDraft, table: Any) -> tuple[str, Any]:
-    import pyarrow.parquet as pq
-
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, write_page_checksum=True)
     return draft.add(sink.getvalue()), table.schema
 
 
 def _recast(draft: FolderDraft, schema: Any, url: str) -> str:
-    import pyarrow.parquet as pq
-
     table = pq.ParquetFile(pa.BufferReader(locations.read_bytes(url))).read()
     return _write_table(draft, table.cast(schema))[0]
 
 
 def _write_parquet(tables: Iterator[Any], stream: Any, scratch_folder: str | None) -> None:
     """Ids are whole numbers until one is text. If that comes late, what is written so far is written again."""
-    import pyarrow.parquet as pq
-
     first = next(tables)
     with tempfile.TemporaryFile(dir=scratch_folder) as scratch:
         with pq.ParquetWriter(scratch, first.schema, write_page_checksum=True) as writer:
@@ -150,8 +146,6 @@ def _write_csv(tables: Iterator[Any], stream: Any, delimiter: str) -> None:
 
 
 def _as_csv(table: Any, delimiter: str) -> Any:
-    import pyarrow.csv as arrow
-
     plain = (x.cast(x.type.value_type) if pa.types.is_dictionary(x.type) else x for x in table.columns)
     columns = [guarded(column) if column.type in (pa.string(), pa.large_string()) else column for column in plain]
     sink = pa.BufferOutputStream()

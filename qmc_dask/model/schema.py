@@ -1,6 +1,8 @@
 """A model's arrays and metadata by name, as docs/formats.md specifies them. The quoted names never change."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +11,8 @@ from qmc_dask.data.levels import Levels
 from qmc_dask.factors import Factors, Tall
 from qmc_dask.solvers import fields
 from qmc_dask.solvers.fields import Source
-from qmc_dask.solvers.schema import FACTORS
+from qmc_dask.solvers.schema import FACTORS, TASTES
+from qmc_dask.solvers.tastes import Tastes
 from qmc_dask.store.groups import Draft, Stored
 from qmc_dask.store.locations import Location
 
@@ -29,11 +32,18 @@ class Description(NamedTuple):
     diagnostics: dict[str, Any]
 
 
+class Contents(NamedTuple):
+    matrix: CompletedMatrix
+    description: Description
+    tastes: Callable[[], Tastes | None]  # They may have yet to be learned.
+
+
 def flatten(
-    row_ids: Tall, column_ids: Tall, factors: Factors, levels: Levels, description: Description
+    row_ids: Tall, column_ids: Tall, factors: Factors, levels: Levels, description: Description, tastes: Tastes | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its arrays and numbers, and its metadata."""
     values = {"row_ids": row_ids, "column_ids": column_ids} | dict(FACTORS.flatten(factors, "factors"))
+    values |= TASTES.flatten(tastes if tastes and tastes.vectors.size else None, "tastes")
     meta = {
         "history": description.history,
         "converged": description.converged,
@@ -45,11 +55,14 @@ def flatten(
     return values, meta
 
 
-def restore(source: Source, meta: dict[str, Any]) -> tuple[CompletedMatrix, Description]:
+def restore(source: Source, meta: dict[str, Any]) -> Contents:
     factors, levels = FACTORS.restore(source, "factors"), Levels.of(meta["levels"] or [])
     matrix = completed(source.get("row_ids"), source.get("column_ids"), factors, levels)
-    diagnostics = meta.get("diagnostics", {})
-    return matrix, Description(meta["history"], meta["converged"], meta["stop_reason"], meta["settings"], diagnostics)
+    axes = zip((matrix.rows, matrix.columns), meta.get("mixed_ids", (False, False)), strict=True)
+    rows, columns = (replace(axis, began_as_numbers=is_mixed) for axis, is_mixed in axes)
+    diagnostics, tastes = meta.get("diagnostics", {}), TASTES.restore(source, "tastes")
+    description = Description(meta["history"], meta["converged"], meta["stop_reason"], meta["settings"], diagnostics)
+    return Contents(replace(matrix, rows=rows, columns=columns), description, lambda: tastes)
 
 
 def write(path: Location, values: dict[str, Any], meta: dict[str, Any], force: bool) -> None:
@@ -57,7 +70,7 @@ def write(path: Location, values: dict[str, Any], meta: dict[str, Any], force: b
         draft.publish(meta | {"numbers": fields.write(draft, values.items())})
 
 
-def read(path: Location, in_memory: bool) -> tuple[CompletedMatrix, Description]:
+def read(path: Location, in_memory: bool) -> Contents:
     """All that has a line for each id of a large side is left in storage."""
     stored = Stored.open(path, "model")
     means = [stored.array(f"factors.{side}.means") for side in ("rows", "columns")]

@@ -48,7 +48,7 @@ class _Errors(NamedTuple):
     squared: Array
 
     @classmethod
-    def of(cls, forecast: Forecast, observed: Array) -> "_Errors":
+    def of(cls, forecast: Forecast, observed: Array) -> _Errors:
         residuals = forecast.misses(observed).residuals
         values = forecast.mean() + residuals  # Of an interval, the nearest point.
         misses, shares = values - np.array([forecast.quantile(share) for share in SHARES]), SHARES[:, None]
@@ -134,8 +134,8 @@ class Trials:
             show=False,
         )
         labels = self.data.labels
-        matrix, _ = loop.run(partial(Destination(None).deliver, labels, likelihood.levels(labels.levels), {}))
-        return matrix
+        deliver = Destination(None, recommends=False).deliver
+        return loop.run(partial(deliver, labels, likelihood.levels(labels.levels), {})).matrix
 
     def _beat(self, line: dict[str, Any]) -> None:
         self.pulse("choosing how to treat the values")

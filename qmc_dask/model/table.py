@@ -22,11 +22,14 @@ from qmc_dask.likelihoods.base import Misses
 from qmc_dask.likelihoods.copula import ColumnForecast
 
 from .axes import Axis
+from .clicks import Clicks
 from .matrix import CompletedMatrix, Entries
 
 
 def completed(row_ids: Tall, column_ids: Tall, factors: Factors, levels: Levels) -> CompletedMatrix:
     """Of whichever kind the factors are."""
+    if levels.are_clicks:
+        return Clicks.of(row_ids, column_ids, factors, levels)
     if not (margins := factors.recoding.margins):
         return CompletedMatrix.of(row_ids, column_ids, factors, levels)
     columns = Axis(Index.of(column_ids), factors.columns).pick(margins.facets.firsts[:-1])
@@ -74,7 +77,7 @@ class CompletedTable(CompletedMatrix):
 
     @cached_property
     def _reading(self) -> Options:
-        return Options(as_is=True, scales=self.scales)
+        return Options(as_is=True, scales=self.scales, needs_values=True)
 
 
 class TableEntries(Entries):

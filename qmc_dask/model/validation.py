@@ -16,7 +16,6 @@ from qmc_dask.data.levels import Levels
 from qmc_dask.data.margins import Margins
 from qmc_dask.data.observations import Observations
 from qmc_dask.factors import Factors, Side
-from qmc_dask.ingestion.formats import stores
 from qmc_dask.kernels import assembly
 from qmc_dask.kernels.block import Block, group
 from qmc_dask.kernels.vectors import Array
@@ -27,7 +26,7 @@ from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.preparation import Prepared
 from qmc_dask.solvers.problem import Pass, Problem
 
-from .matrix import Entries, as_observed, reading_with, warn_if_mostly_unknown
+from .matrix import Entries, on_levels, warn_if_mostly_unknown
 from .metrics import Errors
 
 
@@ -58,7 +57,7 @@ class Validation:
     @classmethod
     def of(
         cls, held_out: Observations, training: Labels, levels: Levels, prepared: Prepared, runner: Runner
-    ) -> "Validation":
+    ) -> Validation:
         """A table is judged by its facets, whose log-losses add up to those of its cells."""
         if not (margins := prepared.recoding.margins):
             return cls(held_out, training, levels)
@@ -103,9 +102,7 @@ def _block(chunks: list[_Matched], start: int, stop: int, own_levels: Levels, le
         long, short = np.repeat(long_places, block.counts), assembly.take(short_places, block.columns)
         rows, columns = (short, long) if is_crossed else (long, short)
         here = np.flatnonzero((rows >= start) & (rows < stop))
-        observed = block.observed
-        if not np.array_equal(own_levels.values, levels.values):
-            observed = as_observed(stores.values_of(block, own_levels, reading_with(levels)), levels)
+        observed = on_levels(block, own_levels, levels)
         pieces.append(map_leaves(itemgetter(here), (rows, columns, observed, block.given_weights)))
     none = np.empty(0, np.uint32)
     rows, columns, observed, weights = join_rows(pieces) if pieces else (none, none, np.empty(0), None)

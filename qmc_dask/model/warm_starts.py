@@ -26,10 +26,11 @@ def earlier_matrix(init: Any) -> CompletedMatrix | None:
     if init is None:
         return None
     if isinstance(init, Model):
+        init.matrix.check_has_values("init")
         return init.matrix
     if not is_location(init):
         raise InputError(f"init must be a model or its path, not {type(init).__name__}.")
-    return load(init).matrix
+    return earlier_matrix(load(init))
 
 
 def _check_nothing_is_forgotten(earlier: CompletedMatrix, data: Observations, found: tuple[Any, Any]) -> None:

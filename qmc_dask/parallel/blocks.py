@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,14 +18,12 @@ from .records import add, join_rows
 from .runners import Request, Runner, in_threads
 from .terms import Applied, Cursor, Held, Received, Span, Term
 
-T = TypeVar("T")
-R = TypeVar("R")
-Branches: TypeAlias = dict[int, Any]  # A value for each slot or branch of slots, under its first one.
+type Branches = dict[int, Any]  # A value for each slot or branch of slots, under its first one.
 FAN_IN = 8  # Results that one task, or the driver, adds up.
 
 
 @dataclass(frozen=True)
-class Blocks(Generic[T]):
+class Blocks[T]:
     """One immutable value per block. It is held where it was computed, or is worked out from values that are.
 
     In every method, an argument that is a `Blocks` is zipped with these, and any other is broadcast.
@@ -37,14 +35,14 @@ class Blocks(Generic[T]):
     inputs: dict[str, list[list[Any]]]  # For each name in the term, the handles that each part needs.
 
     @classmethod
-    def of_spans(cls, runner: Runner, layout: Layout) -> "Blocks[range]":
+    def of_spans(cls, runner: Runner, layout: Layout) -> Blocks[range]:
         """The lines of each block."""
         return Blocks(runner, layout, Span(), {})
 
     @classmethod
     def read(
         cls, runner: Runner, layout: Layout, reader: Callable[[int, int], Callable[[], T]], keep: bool = True
-    ) -> "Blocks[T]":
+    ) -> Blocks[T]:
         """Each block from ``reader(start, stop)()``: once, or in every task if it is not kept."""
 
         def place(part: Part) -> Any:
@@ -55,21 +53,21 @@ class Blocks(Generic[T]):
         return blocks.kept() if keep else blocks
 
     @classmethod
-    def received(cls, runner: Runner, layout: Layout, handles: list[list[Any]]) -> "Blocks[list[Any]]":
+    def received(cls, runner: Runner, layout: Layout, handles: list[list[Any]]) -> Blocks[list[Any]]:
         """Every block of a part has the list of the results that these handles of the part stand for."""
         name = uuid.uuid4().hex
         return Blocks(runner, layout, Received(name), {name: handles})
 
     @classmethod
-    def _holding(cls, runner: Runner, layout: Layout, handles: Iterable[Any]) -> "Blocks[Any]":
+    def _holding(cls, runner: Runner, layout: Layout, handles: Iterable[Any]) -> Blocks[Any]:
         name = uuid.uuid4().hex
         return Blocks(runner, layout, Held(name), {name: [[handle] for handle in handles]})
 
     @property
-    def spans(self) -> "Blocks[range]":
+    def spans(self) -> Blocks[range]:
         return self.of_spans(self.runner, self.layout)
 
-    def view(self, function: Callable[..., R], *arguments: Any, label: str = "") -> "Blocks[R]":
+    def view[R](self, function: Callable[..., R], *arguments: Any, label: str = "") -> Blocks[R]:
         """``function(block, *arguments)``, worked out by each task that uses it. It costs no task and no memory."""
         sources = [x for x in (self, *arguments) if isinstance(x, Blocks)]
         terms = tuple(x.term if isinstance(x, Blocks) else x for x in (self, *arguments))
@@ -78,30 +76,30 @@ class Blocks(Generic[T]):
             self.runner, self.layout, term, {name: x for blocks in sources for name, x in blocks.inputs.items()}
         )
 
-    def field(self, name: str) -> "Blocks[Any]":
+    def field(self, name: str) -> Blocks[Any]:
         return self.view(getattr, name)
 
-    def kept(self) -> "Blocks[T]":
+    def kept(self) -> Blocks[T]:
         """The same values, computed once."""
         return self if isinstance(self.term, Held) else self.holding(self.per_part(list))
 
-    def map(self, function: Callable[..., R], *arguments: Any) -> "Blocks[R]":
+    def map[R](self, function: Callable[..., R], *arguments: Any) -> Blocks[R]:
         """``function(block, *arguments)`` for each block, computed once."""
         return self.view(function, *arguments).kept()
 
-    def sum(self, function: Callable[..., R], *arguments: Any, combine: Callable[[R, R], R] = add) -> R:
+    def sum[R](self, function: Callable[..., R], *arguments: Any, combine: Callable[[R, R], R] = add) -> R:
         """The total of ``function(block, *arguments)``."""
         handles = self.view(function, *arguments).per_part(partial(reduce, combine), partial(merged, combine))
         return self._total(handles, combine)
 
-    def quick_sum(self, function: Callable[..., R], *arguments: Any) -> R:
+    def quick_sum[R](self, function: Callable[..., R], *arguments: Any) -> R:
         """As `sum`, for an inner loop. It passes the scheduler by, so the dashboard does not show it."""
         values = self.view(function, *arguments)
         requests = list(values._requests(partial(reduce, add), partial(merged, add)))
         answers = self.runner.ask(requests, values.term)
         return self.sum(function, *arguments) if answers is None else fold(reduce(operator.or_, answers), add)
 
-    def map_sum(self, function: Callable[..., tuple[R, Any]], *arguments: Any) -> "tuple[Blocks[R], Any]":
+    def map_sum[R](self, function: Callable[..., tuple[R, Any]], *arguments: Any) -> tuple[Blocks[R], Any]:
         """`map` and `sum` in one round, for a function that returns what to keep and what to add."""
         kept, sums = self.view(function, *arguments).split()
         sums = [
@@ -109,7 +107,7 @@ class Blocks(Generic[T]):
         ]
         return kept, self._total(sums, add)
 
-    def appended(self, line: Any) -> "Blocks[T]":
+    def appended(self, line: Any) -> Blocks[T]:
         """Of arrays: with one more line at the end."""
         return replace(self, layout=self.layout.with_one_more_line()).view(_filled_up, self.spans, line)
 
@@ -133,7 +131,7 @@ class Blocks(Generic[T]):
             for slot in part.slots:
                 yield from (self._promise(k, slot, index)() for index in range(len(part.spans(slot))))
 
-    def rooted(self) -> "Blocks[T]":
+    def rooted(self) -> Blocks[T]:
         """The same values with no lineage, by way of the driver. Otherwise the scheduler keeps every earlier task."""
         if not self.runner.is_cluster:
             return self
@@ -142,13 +140,13 @@ class Blocks(Generic[T]):
 
     # The rest is for those who wire tasks together themselves, as `exchange` does.
 
-    def split(self) -> "tuple[Blocks[Any], list[Any]]":
+    def split(self) -> tuple[Blocks[Any], list[Any]]:
         """Of pairs: the first halves; and for each part a handle from which `sums_in` takes the second ones' sums."""
         results = self.per_part(_keep_and_add)
         pairs = zip(self.layout.parts, results, strict=True)
         return self.holding(self.at(part, _kept_in, [result], label="keep") for part, result in pairs), results
 
-    def holding(self, handles: Iterable[Any]) -> "Blocks[Any]":
+    def holding(self, handles: Iterable[Any]) -> Blocks[Any]:
         """In this layout, from each part's result of `per_part` with `list`."""
         return self._holding(self.runner, self.layout, handles)
 
@@ -177,7 +175,7 @@ class Blocks(Generic[T]):
         handle = self.runner.task(request._replace(inputs=[self.runner.share(self.term, 1), *request.inputs]))
         return lambda: self.runner.fetch([handle])[0]
 
-    def _total(self, handles: list[Any], combine: Callable[[R, R], R]) -> R:
+    def _total[R](self, handles: list[Any], combine: Callable[[R, R], R]) -> R:
         return fold(reduce(operator.or_, self.runner.fetch(self.thinned(handles, combine))), combine)
 
     def _requests(self, use: Callable[..., Any], finish: Callable[..., Any]) -> Iterator[Request]:
@@ -245,5 +243,5 @@ def _together(*values: Any) -> tuple[Any, ...]:
     return values
 
 
-def _given(inputs: list[Any], value: T) -> T:
+def _given[T](inputs: list[Any], value: T) -> T:
     return value

@@ -5,9 +5,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+lazy import distributed
+
 from qmc_dask.errors import InputError
 
 from .runners import Runner
+lazy from .remote import ClusterRunner, current_worker
 
 ROUND, ROUND_PER_WORKER = 0.04, 0.003  # Seconds that a round on a cluster takes beside its work.
 WORTH = 1.1  # A cluster that someone has started is used unless it is slower than threads by more than this factor.
@@ -21,10 +24,6 @@ def choose_runner(threads: int | None = None, client: Any = None, work: Callable
         raise InputError("Give threads or a cluster, not both.")
     if threads is not None or (client is None and "distributed" not in sys.modules):
         return Runner(threads)
-    import distributed
-
-    from .remote import ClusterRunner, current_worker
-
     if client is not None:
         return ClusterRunner(client)
     if current_worker():  # This is someone's task, which has one thread.

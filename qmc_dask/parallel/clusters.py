@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+lazy import dask
+lazy import distributed
+
 from qmc_dask.errors import FitError, InputError
 from qmc_dask.store.credentials import redact
 from qmc_dask.store.locations import accessing
@@ -27,9 +30,6 @@ UNWATCHED = {
 @contextmanager
 def local_cluster(workers: int, threads: int = 1, **options: Any) -> Iterator[Any]:
     """A client of worker processes on this machine. Everything listens on loopback only."""
-    import dask
-    import distributed
-
     if workers < 1:
         raise InputError(f"workers must be at least 1, not {workers}.")
     # Workers inherit deafness to Ctrl-C, so that they are still there when the driver saves its checkpoint.
@@ -62,8 +62,6 @@ def connect(
     tls_key: str | None = None,
 ) -> Any:
     """A client of a running scheduler. TLS files may also come from Dask's own configuration."""
-    import distributed
-
     if scheduler and scheduler_file:
         raise InputError("Give --scheduler or --scheduler-file, not both.")
     if scheduler and os.path.isfile(scheduler):

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from .blocks import FAN_IN, Blocks, Branches, merged, sums_in
 from .layouts import Layout, Part, fold, neighbours
 from .lines import Indices, Lines, pick
 from .records import add
-
-R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -26,16 +24,16 @@ class Exchange:
     touches_all: bool
 
     @classmethod
-    def with_all(cls, blocks: Blocks[Any], other: Layout) -> "Exchange":
+    def with_all(cls, blocks: Blocks[Any], other: Layout) -> Exchange:
         return cls(blocks.spans.view(_whole, other.height), other, True)
 
-    def pull(self, values: Blocks[R]) -> Blocks[R]:
+    def pull[R](self, values: Blocks[R]) -> Blocks[R]:
         """For each block, the lines that it touches of the other side's values."""
         pieces = _pieces(values, _as_one if self.touches_all else _in_order)
         inboxes = self._relayed(values, pieces) if self.touches_all else self._picked(values, pieces)
         return Blocks.received(values.runner, self.touched.layout, inboxes).view(_pick, self.touched)
 
-    def push(self, results: Blocks[tuple[R, Any, Any]]) -> tuple[Blocks[R], Blocks[Any], Blocks[Any]]:
+    def push[R](self, results: Blocks[tuple[R, Any, Any]]) -> tuple[Blocks[R], Blocks[Any], Blocks[Any]]:
         """Of blocks that each give what to keep, terms for the lines that they touch, and terms for all.
 
         Returns what is kept; and for each block of the other side, the sums for its lines, and the total for all.
@@ -81,7 +79,7 @@ class Exchange:
         return marks.per_part(partial(reduce, operator.or_), partial(fold, combine=operator.or_))
 
 
-def recut(values: Blocks[R], layout: Layout) -> Blocks[R]:
+def recut[R](values: Blocks[R], layout: Layout) -> Blocks[R]:
     """The same lines in other blocks."""
     sources, inboxes = list(zip(values.layout.parts, _pieces(values, _in_order), strict=True)), []
     for part in layout.parts:

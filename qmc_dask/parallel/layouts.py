@@ -7,10 +7,9 @@ depends on the slots alone, and not on which workers have them.
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
-R = TypeVar("R")
-Bounds: TypeAlias = list[list[int]]  # For each slot, the lines at which its blocks begin and end.
+type Bounds = list[list[int]]  # For each slot, the lines at which its blocks begin and end.
 
 
 class Home(NamedTuple):
@@ -40,7 +39,7 @@ class Layout(NamedTuple):
     parts: list[Part]
 
     @classmethod
-    def of(cls, bounds: Bounds, homes: Sequence[Home], one_slot_each: bool = False) -> "Layout":
+    def of(cls, bounds: Bounds, homes: Sequence[Home], one_slot_each: bool = False) -> Layout:
         """Each home gets slots in proportion to its threads: as one part if those are a power of two."""
         threads = [0, *accumulate(home.threads for home in homes)]
         edges = [-(-len(bounds) * so_far // threads[-1]) for so_far in threads]
@@ -54,17 +53,17 @@ class Layout(NamedTuple):
     def height(self) -> int:
         return self.parts[-1].span.stop
 
-    def moved(self, move: Callable[[int], int]) -> "Layout":
+    def moved(self, move: Callable[[int], int]) -> Layout:
         """The same parts, with each bound moved."""
         return Layout(
             [Part(home, {slot: [*map(move, ends)] for slot, ends in slots.items()}) for home, slots in self.parts]
         )
 
-    def with_one_more_line(self) -> "Layout":
+    def with_one_more_line(self) -> Layout:
         return self.moved(lambda bound: bound + (bound == self.height))
 
 
-def fold(terms: dict[int, R], combine: Callable[[R, R], R]) -> R:
+def fold[R](terms: dict[int, R], combine: Callable[[R, R], R]) -> R:
     """The total of consecutive branches, each given under its first slot."""
     first, *others = terms
     if not others:

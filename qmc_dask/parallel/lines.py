@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from . import memory
 from .records import cut_rows, map_leaves
 
-Indices: TypeAlias = range | np.ndarray  # Rising.
+type Indices = range | np.ndarray  # Rising.
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,12 @@ class Lines:
     indices: Indices
     values: Any
 
-    def within(self, span: range) -> "Lines":
+    def within(self, span: range) -> Lines:
         """A view."""
         start, stop = _places(np.array([span.start, span.stop]), self.indices).clip(0, len(self.indices))
         return Lines(self.indices[start:stop], cut_rows(self.values, start, stop))
 
-    def __add__(self, other: "Lines") -> "Lines":
+    def __add__(self, other: Lines) -> Lines:
         """A line that either lacks counts as zero."""
         if not len(self.indices) or not len(other.indices):
             return self if len(self.indices) else other

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+lazy import psutil
 
 LARGE = 2**26  # Bytes of an array that is worth making room for.
 CACHE_LINE = 64
@@ -29,8 +30,6 @@ class Room(NamedTuple):
 
 def available(root: Path = Path("/")) -> int:
     """Bytes that this process may still take, within any limit that a container, systemd or Slurm has set."""
-    import psutil
-
     return max(0, min(psutil.virtual_memory().available, *_left_in_cgroups(root), *_left_by_slurm(), 2**62))
 
 
@@ -73,7 +72,6 @@ def _left_in(group: Path, limit: str, usage: str, reclaimable: str) -> int:
 
 def _left_by_slurm() -> Iterator[int]:
     """A site may enforce a job's memory without cgroups. Zero stands for the whole node."""
-    import psutil
 
     def number(name: str) -> int:
         return int(os.environ.get(f"SLURM_{name}") or 0)

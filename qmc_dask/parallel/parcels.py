@@ -40,7 +40,7 @@ class Parcel:
         self._value, self._packed = value, packed
 
     @classmethod
-    def sealed(cls, value: Any) -> "Parcel":
+    def sealed(cls, value: Any) -> Parcel:
         """Packed once, however often it is sent."""
         return cls(None, _pack(value))
 

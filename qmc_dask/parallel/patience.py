@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 import dask
 
 from qmc_dask.display import say
 from qmc_dask.errors import FitError, StorageError, StorageOutage, WorkLost
 
-R = TypeVar("R")
 LONGER = "To wait longer, set DASK_QMC_DASK__WORKER_TIMEOUT."
 MOST_LOSSES = 8  # In a row, with nothing gained between them. Then the work itself is likely to be the cause.
 LEAST_TRIES = 3  # During an outage, even if the work before each takes longer than all patience.
@@ -32,7 +30,7 @@ class Setbacks:
         self.losses = self.outages = 0
         self.outage_began: float | None = None
 
-    def outlast(self, attempt: Callable[[], R]) -> R:
+    def outlast[R](self, attempt: Callable[[], R]) -> R:
         """Call it until it returns, or patience runs out."""
         while True:
             try:

@@ -2,7 +2,7 @@
 
 import pkgutil
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from qmc_dask import __version__
 from qmc_dask.errors import FitError, StorageError, StorageOutage
@@ -11,17 +11,13 @@ from qmc_dask.store.credentials import redact
 from qmc_dask.store.manifests import owner_of
 
 from .runners import Runner
-
-if TYPE_CHECKING:
-    from .remote import ClusterRunner
+lazy from .remote import ClusterRunner, obstacle
 
 
 def check_cluster(runner: Runner, *files: str) -> None:
     """Our package on the scheduler and on every worker, and these small files in view of every worker."""
     if not runner.is_cluster:
         return
-    from .remote import obstacle
-
     cluster, question = cast("ClusterRunner", runner), "qmc_dask:__version__"
     # Only the standard library can be called safely on a machine that may lack our package.
     answers = {f"The worker {address}": x for address, x in cluster.on_workers(pkgutil.resolve_name, question).items()}
@@ -48,7 +44,7 @@ def check_cluster(runner: Runner, *files: str) -> None:
                 )
 
 
-def check_workers_write(runner: "ClusterRunner", url: str) -> None:
+def check_workers_write(runner: ClusterRunner, url: str) -> None:
     """A job's driver may run on any worker, and one that cannot write has no way to say so."""
     for address, answer in runner.on_workers(groups.check_writable, url, "checkpoint", True).items():
         if isinstance(answer, StorageError):

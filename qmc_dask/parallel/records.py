@@ -2,13 +2,11 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from .memory import make_room
-
-R = TypeVar("R")
 
 
 def map_leaves(function: Callable[..., Any], *records: Any) -> Any:
@@ -28,16 +26,16 @@ def leaves(record: Any) -> list[Any]:
     return found
 
 
-def add(a: R, b: R) -> R:
+def add[R](a: R, b: R) -> R:
     return map_leaves(operator.add, a, b)
 
 
-def join_rows(pieces: Sequence[R]) -> R:
+def join_rows[R](pieces: Sequence[R]) -> R:
     """One array, or record of arrays, from those of consecutive blocks."""
     return map_leaves(_concatenate, *pieces)
 
 
-def cut_rows(whole: R, start: int, stop: int) -> R:
+def cut_rows[R](whole: R, start: int, stop: int) -> R:
     return map_leaves(lambda array: array[start:stop], whole)
 
 

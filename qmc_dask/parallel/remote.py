@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 import distributed
@@ -28,14 +28,16 @@ from distributed.protocol import to_serialize
 from qmc_dask.errors import StorageError, StorageOutage, WorkLost
 from qmc_dask.store import locations
 
-from . import memory
+from . import (
+    memory,
+    tls,  # noqa: F401
+)
 from .layouts import Home
 from .parcels import Parcel, Performer, pass_on, perform
 from .patience import Setbacks
 from .runners import Request, Runner
 from .watch import TICK, Watch
 
-R = TypeVar("R")
 BULK = 2**20  # Bytes past which a value does not pass through the scheduler.
 MOST_ASKED = 2**25  # Bytes that the driver sends itself in one round. With more, workers pass them on sooner.
 RETRIES = 2  # Of a task that raises, as one does when storage times out.
@@ -162,7 +164,7 @@ class ClusterRunner(Runner):
                     return [answer["result"].open() for answer in answers]
         return None
 
-    def each(self, function: Callable[..., R], jobs: Iterable[tuple[Any, ...]], *common: Any) -> Iterator[R]:
+    def each[R](self, function: Callable[..., R], jobs: Iterable[tuple[Any, ...]], *common: Any) -> Iterator[R]:
         jobs, setbacks = iter(jobs), Setbacks()
         waiting, running, shared = deque(islice(jobs, self.slots() + 1)), deque[Handle](), None
         try:

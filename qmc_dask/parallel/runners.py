@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from dask.delayed import Delayed
+lazy from dask.system import CPU_COUNT
 
 from qmc_dask.errors import InputError
 
 from . import memory
 from .layouts import Home
-
-R = TypeVar("R")
 
 
 class Request(NamedTuple):
@@ -79,7 +78,7 @@ class Runner:
         """The results by a quicker way than tasks, if there is one. `common` comes before each one's inputs."""
         return None
 
-    def each(self, function: Callable[..., R], jobs: Iterable[tuple[Any, ...]], *common: Any) -> Iterator[R]:
+    def each[R](self, function: Callable[..., R], jobs: Iterable[tuple[Any, ...]], *common: Any) -> Iterator[R]:
         """``function(*common, *job)`` for every job, in order. Jobs are taken only a little ahead of the tasks."""
         jobs = iter(jobs)
         first, running = list(islice(jobs, 2)), deque[Any]()
@@ -100,7 +99,7 @@ class Runner:
             wait([future for future in running if not future.cancel()])
 
 
-def in_threads(function: Callable[[Any], R], items: Sequence[Any], threads: int) -> list[R]:
+def in_threads[R](function: Callable[[Any], R], items: Sequence[Any], threads: int) -> list[R]:
     """The results for all the items. Even after a failure, no call is left running."""
     if threads == 1 or len(items) == 1:
         return [function(item) for item in items]
@@ -120,6 +119,4 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
 
 @cache
 def _cores() -> int:
-    from dask.system import CPU_COUNT
-
     return int(CPU_COUNT)

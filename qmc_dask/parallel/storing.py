@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +17,8 @@ from .layouts import Layout
 from .records import leaves, map_leaves
 from .runners import Runner
 
-R = TypeVar("R")
 
-
-def spread(runner: Runner, layout: Layout, whole: R, places: np.ndarray | None = None) -> Blocks[R]:
+def spread[R](runner: Runner, layout: Layout, whole: R, places: np.ndarray | None = None) -> Blocks[R]:
     """A tall array, or a record of such, cut into blocks. With `places`, those of its lines are taken."""
     arrays = leaves(whole)
     tasks_read = all(isinstance(array, StoredArray) for array in arrays) and runner.sees(arrays[0].folder)
@@ -50,7 +48,7 @@ def write(draft: Draft, name: str, lines: Blocks[np.ndarray]) -> None:
     draft.entries[name] = new.finish(checksum)
 
 
-def _take(whole: R, where: Any) -> R:
+def _take[R](whole: R, where: Any) -> R:
     return map_leaves(lambda array: array[where], whole)
 
 
@@ -58,7 +56,7 @@ def _no_lines(lines: np.ndarray) -> np.ndarray:
     return lines[:0].copy()
 
 
-def _either(a: R, b: R) -> R:
+def _either[R](a: R, b: R) -> R:
     return a
 
 

@@ -6,14 +6,15 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import CancelledError, Future, wait
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import distributed
 
 from qmc_dask.display import say
 from qmc_dask.errors import FitError, SchedulerLost, WorkLost
 
 from .patience import LONGER, patience
 
-R = TypeVar("R")
 TICK = 0.5  # Seconds between looks at the cluster during a wait.
 SILENCE = 8.0  # Seconds without a heartbeat that are worth a message. On a large cluster they come every five.
 
@@ -56,8 +57,6 @@ class Watch:
 
     def wait(self, call: Callable[[], Any], homes: Collection[str] = (), needs_all: bool = False) -> Any:
         """Make a call that blocks, or await a coroutine function, for work that is pinned to these homes."""
-        import distributed
-
         calling, troubles = self._start(call), dict[tuple[str, Any], float]()
         try:
             while not wait([calling], TICK).done:
@@ -85,7 +84,7 @@ class Watch:
             say(f"{trouble} Waiting up to {self.patience:g} s.", True)
         self.on_trouble(trouble)
 
-    def _start(self, call: Callable[[], Any]) -> "Future[Any]":
+    def _start(self, call: Callable[[], Any]) -> Future[Any]:
         if not inspect.iscoroutinefunction(call):
             return _in_background(call)
         if self.client.status != "running":
@@ -121,7 +120,7 @@ def _is_any_stranded(gone: set[str], dask_scheduler: Any) -> bool:
     return any(gone & (task.worker_restrictions or set()) for task in dask_scheduler.unrunnable)
 
 
-def _in_background(call: Callable[[], R]) -> "Future[R]":
+def _in_background[R](call: Callable[[], R]) -> Future[R]:
     """In a thread that can be left behind, and that does not keep the program from ending."""
     future: Future[R] = Future()
     future.set_running_or_notify_cancel()

@@ -52,9 +52,20 @@ class _Sums(NamedTuple):
     squared_gains: Array  # Of each entry's term in the difference of those from the fit's.
 
 
+class Assessment(NamedTuple):
+    diagnostics: dict[str, Any]
+    biases: tuple[Blocks[Array], Blocks[Array]] | None = None  # As `Side.biases`. They are deviations from the mean.
+
+    def noted_in(self, factors: Factors) -> Factors:
+        if self.biases is None:
+            return factors
+        rows, columns = factors.rows._replace(biases=self.biases[0]), factors.columns._replace(biases=self.biases[1])
+        return factors._replace(rows=rows, columns=columns)
+
+
 def against_biases(
     problem: Problem, factors: Factors, magnitudes: Magnitudes | None, moments: tuple[Array, Array] | None
-) -> dict[str, Any]:
+) -> Assessment:
     """For factors and any `Solver.sample_moments` as a solver gives them. It takes a few quick passes."""
     if factors.is_bayesian:
         over, sample = problem.by_row, problem.sample
@@ -88,20 +99,27 @@ def against_biases(
     own, baseline = np.sqrt(sums.squares[[0, rival]] / sums.weight).tolist()
     gain = sums.limited[rival] - sums.limited[0]
     beats = gain > max(SIGNIFICANT * math.sqrt(sums.squared_gains[rival]), LEAST_GAIN * sums.limited[rival])
-    return {"leave_one_out_rmse": own, "biases_rmse": baseline, "beats_biases": bool(beats)}
+    diagnostics = {"leave_one_out_rmse": own, "biases_rmse": baseline, "beats_biases": bool(beats)}
+    if magnitudes:  # The biases are then not of the user's values.
+        return Assessment(diagnostics)
+    return Assessment(diagnostics, (_for_model(row_biases), _for_model(column_biases)))
+
+
+def _for_model(biases: Blocks[Biases]) -> Blocks[Array]:
+    return biases.field("values").view(np.astype, np.float32).appended(0)
 
 
 def _of_intervals(
     sample: Blocks[Sample], scores: Blocks[Scores], of_biases: Blocks[Array] | float, inverse_noise: float,
     link: Link, most_leverage: float,
-) -> dict[str, Any]:  # fmt: skip
+) -> Assessment:  # fmt: skip
     """The biases' scores and inverse noise are given. Errors are distances to the intervals, and log-losses decide."""
     weight, squares, gain, squared_gain = sample.sum(
         _interval_errors, scores, of_biases, inverse_noise, link, most_leverage
     )
     own, baseline = np.sqrt(squares / weight).tolist()
     beats = gain > max(SIGNIFICANT * math.sqrt(squared_gain), LEAST_GAIN / 2 * weight)
-    return {"leave_one_out_rmse": own, "biases_rmse": baseline, "beats_biases": bool(beats)}
+    return Assessment({"leave_one_out_rmse": own, "biases_rmse": baseline, "beats_biases": bool(beats)})
 
 
 def _interval_errors(
@@ -124,7 +142,7 @@ def _sampled_moments(sample: Sample, rows: Posterior, columns: Posterior) -> tup
 
 
 def _additive_scores(sample: Sample, rows: Posterior, columns: Posterior, additive: Additive, offset: float) -> Array:
-    return additive.scores(rows.means[sample.block.rows], columns.means[sample.block.columns]) + offset
+    return additive.scores(rows.means, columns.means, sample.block.rows, sample.block.columns) + offset
 
 
 def _scores(sample: Sample, rows: Posterior, columns: Posterior, offset: float) -> Scores:

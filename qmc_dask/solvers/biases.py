@@ -31,7 +31,7 @@ class _Spread(NamedTuple):
     weight: float
 
     @classmethod
-    def of(cls, sums: Array, weights: Array) -> "_Spread":
+    def of(cls, sums: Array, weights: Array) -> _Spread:
         return cls(
             float(np.sum(sums[weights > 0] ** 2 / weights[weights > 0])),
             int(np.count_nonzero(weights)),

@@ -89,7 +89,7 @@ class Identity(NamedTuple):
             name: data and data.fingerprint_in(chunk_rows.get(name, data.chunk_rows))
             for name, data in self.inputs.items()
         }
-        if changed := [name for name, value in wanted.items() if saved.get(name) != value]:
+        if changed := [name for name in wanted | saved if saved.get(name) != wanted.get(name)]:
             raise StorageError(
                 f"The checkpoint {redact(stored.url)} belongs to a fit with different {' and '.join(changed)}. "
                 "Remove it to start afresh, or choose another path."

@@ -9,6 +9,9 @@ from qmc_dask.errors import InputError
 
 from . import SOLVERS
 from .base import Solver
+lazy from .bayes.gibbs import Gibbs
+lazy from .bayes.subsample import Subsample, share_of_rows
+lazy from .bayes.variational import Variational
 
 QUICK = 2e9  # The most work at which "auto" still samples. A fit then takes about ten seconds.
 TABLE_PATIENCE = 4  # Times that, since on a table the sampler is so much the more accurate.
@@ -33,10 +36,6 @@ def choose(solver: Any, data: Observations, rank: int | None) -> Solver:
     """By the size of the problem and never by the clock, so that every machine chooses alike."""
     if (chosen := named(solver)) is not None:
         return chosen
-    from .bayes.gibbs import Gibbs
-    from .bayes.subsample import Subsample, share_of_rows
-    from .bayes.variational import Variational
-
     lanes = (rank or Gibbs().choose_rank(data)) + 2
     work = (data.n_observations + 10 * sum(data.shape)) * max(lanes, lanes**2 / 32) * min(Gibbs().max_iter(data), 250)
     if work <= QUICK:

@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from qmc_dask.store.arrays import FEW_LINES, StoredArray
 from qmc_dask.store.groups import Draft, Stored
 from qmc_dask.store.lazy import LazyArray
 
-Named: TypeAlias = Iterator[tuple[str, Any]]
+type Named = Iterator[tuple[str, Any]]
 _EMPTY = np.empty((0, 0), np.float32)
 
 
@@ -32,13 +32,13 @@ class Source:
     problem: Any = None  # By which `InBlocks` cuts its arrays.
 
     @classmethod
-    def of(cls, stored: Stored, lazy_from: float = math.inf, problem: Any = None) -> "Source":
+    def of(cls, stored: Stored, lazy_from: float = math.inf, problem: Any = None) -> Source:
         """The inverse of `write`, for a manifest that has its result as `numbers`."""
         numbers = {name: json.loads(text) for name, text in stored.meta["numbers"].items()}
         return cls(numbers | {name: stored.array(name) for name in stored.entries}, lazy_from, problem)
 
     @property
-    def lazily(self) -> "Source":
+    def lazily(self) -> Source:
         """For what tasks will read."""
         return replace(self, lazy_from=FEW_LINES + 1)
 

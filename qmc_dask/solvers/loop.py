@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from qmc_dask.display import progress_bar, say
 from qmc_dask.errors import FitError, InputError, SchedulerLost
@@ -26,7 +26,6 @@ from .planning import Planner
 from .preparation import Prepared
 from .problem import Problem
 
-R = TypeVar("R")
 POLL = 1.0  # Seconds between looks for workers that have come or gone.
 _NOT_BEGUN = Progress(None, [])
 
@@ -64,7 +63,7 @@ class Loop:
     started: float = field(init=False)
     polled: float = field(init=False)
 
-    def run(self, deliver: Callable[[Problem, Outcome], R]) -> R:
+    def run[R](self, deliver: Callable[[Problem, Outcome], R]) -> R:
         """Fit, and have the outcome taken from the tasks. After a setback, both go on from what was last saved."""
         runner = self.problem.runner
         self.anchors = Anchors(self.checkpoint, self.solver, self.identity, runner.is_cluster)
@@ -82,7 +81,7 @@ class Loop:
         except SchedulerLost as error:
             raise SchedulerLost(f"{error} {self._where_to_resume()}".strip()) from None
 
-    def _attempt(self, deliver: Callable[[Problem, Outcome], R]) -> R:
+    def _attempt[R](self, deliver: Callable[[Problem, Outcome], R]) -> R:
         if self.problem.runner.is_cluster or self.progress is _NOT_BEGUN:  # Threads lose nothing in a setback.
             self._begin()
         with self._saving_if_interrupted() as raise_any_interrupt:
@@ -183,9 +182,8 @@ class Loop:
             history = history[: best.iteration]
         diagnostics = {name: value for name, value in history[-1].items() if name == self.solver.diagnostic}
         if self.assesses:
-            diagnostics |= against_biases(
-                self.problem, factors, self.prepared.magnitudes, self.solver.sample_moments(state)
-            )
+            found = against_biases(self.problem, factors, self.prepared.magnitudes, self.solver.sample_moments(state))
+            diagnostics, factors = diagnostics | found.diagnostics, found.noted_in(factors)
         return Outcome(self.prepared.restored(factors), history, bool(stop) and not falls_short, reason, diagnostics)
 
     def _where_to_resume(self) -> str:
@@ -215,7 +213,7 @@ class Loop:
             runner.on_trouble = on_trouble
             try:
                 yield raise_any
-            except (KeyboardInterrupt, SystemExit):
+            except KeyboardInterrupt, SystemExit:
                 is_saved = False
                 with suppress(FitError):  # The workers may have had the same signal.
                     is_saved = time.monotonic() > troubled_at + POLL and self.anchors.save(self.problem, self.progress)

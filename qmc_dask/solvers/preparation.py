@@ -44,7 +44,7 @@ class Prepared:
     magnitudes: Magnitudes | None
 
     @classmethod
-    def of(cls, data: Observations, treatment: Treatment, survey: Callable[[], Survey], runner: Runner) -> "Prepared":
+    def of(cls, data: Observations, treatment: Treatment, survey: Callable[[], Survey], runner: Runner) -> Prepared:
         likelihood, largest = treatment.likelihood, treatment.largest_weight
         recoding = likelihood.recoding(survey)._replace(largest_weight=largest)
         if treatment.keeps_to_ends:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from qmc_dask.parallel.runners import Runner
 
 from .samples import Place, Sample, rates_for
 
-T = TypeVar("T")
 Reader = Callable[[int, int], Callable[[], Block]]
 MANY = 2**15  # Lines of a side past which a block gets only those that it touches.
 COLUMN_BLOCK = 2**13  # Columns whose factors stay in the cache while they are updated.
@@ -53,7 +52,7 @@ class Pass(NamedTuple):
     exchange: Exchange
 
     @classmethod
-    def read(cls, runner: Runner, layout: Layout, other: Layout, reader: Reader, keep: bool) -> "Pass":
+    def read(cls, runner: Runner, layout: Layout, other: Layout, reader: Reader, keep: bool) -> Pass:
         if other.height <= MANY:
             blocks = Blocks.read(runner, layout, reader, keep)
             return cls(blocks, Exchange.with_all(blocks, other))
@@ -74,6 +73,7 @@ class Problem:
     plan: Plan
     init: WarmStart | None = None
     pulse: Callable[[str], None] = lambda activity: None  # Long preparations call it, and may be interrupted.
+    features: tuple[Array | None, Array | None] = (None, None)  # Any that the user has given, of rows and of columns.
     _derived: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @property
@@ -126,6 +126,16 @@ class Problem:
     def counts_of_columns(self) -> Blocks[Array]:
         return self.spread(self.columns, self.data.counts_for_tasks[1])
 
+    @property
+    def n_given_features(self) -> list[int]:
+        return [0 if given is None else given.shape[1] for given in self.features]
+
+    @cached_property
+    def given_features(self) -> list[Blocks[Array]]:
+        """In blocks. A side that has none has empty lines."""
+        sides = zip((self.rows, self.columns), self.features, strict=True)
+        return [side.view(_no_features) if given is None else self.spread(side, given) for side, given in sides]
+
     @cached_property
     def weights_of_columns(self) -> Blocks[Array]:
         if not self.data.tally.mean_weight:
@@ -165,7 +175,7 @@ class Problem:
     def sample_of(self, over: Pass) -> Blocks[Sample]:
         return over.blocks.map(Sample.of, over.exchange.touched, derive(self.seed, 2), rates_for(self.data))
 
-    def spread(self, side: Blocks[range], whole: T, places: Array | None = None) -> Blocks[T]:
+    def spread[T](self, side: Blocks[range], whole: T, places: Array | None = None) -> Blocks[T]:
         """An array with a line for each of `rows` or of `columns`, or a record of such, cut into their blocks."""
         return storing.spread(self.runner, side.layout, whole, places)
 
@@ -181,7 +191,7 @@ class Problem:
             columns=factors.columns.converted(in_layout(columns.with_one_more_line()), in_layout(rows)),
         )
 
-    def derived(self, make: Callable[..., T], *arguments: Any) -> T:
+    def derived[T](self, make: Callable[..., T], *arguments: Any) -> T:
         """``make(self, *arguments)``, computed once. For what follows from the data and need not be saved."""
         if make not in self._derived:
             self._derived[make] = make(self, *arguments)
@@ -210,6 +220,10 @@ def _load(read: Callable[[], Block], mean_weight: float) -> Block:
     block = read()
     # Weights are relative. Otherwise their unit would pass for an amount of evidence.
     return block._replace(weights=block.weights / np.float32(mean_weight)) if mean_weight else block
+
+
+def _no_features(lines: range) -> Array:
+    return np.empty((len(lines), 0), np.float32)
 
 
 def _first_and_size(sample: Sample) -> tuple[int, int]:

@@ -38,7 +38,7 @@ class Sample(NamedTuple):
     multiples: Array  # The observations that each entry stands for.
 
     @classmethod
-    def of(cls, block: Block, touched: Indices, seed: int, rates: Array) -> "Sample":
+    def of(cls, block: Block, touched: Indices, seed: int, rates: Array) -> Sample:
         """Chances go by the matrix's own columns, so that they do not depend on the split into blocks."""
         original = block if isinstance(touched, range) else block._replace(columns=touched[block.columns])
         taken = block.take(original.sample(seed, rates))

@@ -2,14 +2,16 @@
 
 import numpy as np
 
+from qmc_dask.data.features import Encoder
 from qmc_dask.data.margins import ColumnBins, Margins
 from qmc_dask.data.recoding import Bins, Recoding
 from qmc_dask.data.scales import Scales
-from qmc_dask.factors import Factors, MeanFormula, Side, SidePrior
+from qmc_dask.factors import Factors, FeatureEffects, MeanFormula, Side, SidePrior
 from qmc_dask.kernels import links
 from qmc_dask.kernels.links import Link
 
 from .fields import Added, Converted, Maybe, Record, Under, Value
+from .tastes import Tastes
 
 LINK = Record(
     Link,
@@ -28,6 +30,9 @@ _MEAN_FORMULA = Maybe(
         effects=Maybe(Value("hints")),
         count_range="counts",
         padding=Added(Value("padding"), 0.0),
+        of_features=Added(
+            Under("features", Record(FeatureEffects, beside_pattern="beside", alone="alone", explained="explained"))
+        ),
     ),
     fillers={"counts": np.ones(2)},
 )
@@ -37,7 +42,14 @@ _SIDE = Record(
     variances=Maybe(Value("variances")),
     scales="scales",
     counts="counts",
-    prior=Record(SidePrior, precision="precision", scale_shape="shape", mean=Under("habit", _MEAN_FORMULA)),
+    biases=Added(Value("biases")),
+    prior=Record(
+        SidePrior,
+        precision="precision",
+        scale_shape="shape",
+        mean=Under("habit", _MEAN_FORMULA),
+        encoder=Added(Converted(Value("encoder"), Encoder.to_json, Encoder.from_json)),
+    ),
 )
 _MARGINS = Record(
     Margins,
@@ -63,4 +75,14 @@ FACTORS = Record(
     offset="offset",
     bound="bound",
     recoding=_RECODING,
+)
+TASTES = Added(
+    Record(
+        Tastes,
+        vectors="vectors",
+        strengths="strengths",
+        usual="usual",
+        row_padding="row_padding",
+        from_features=Added(Value("from_features")),
+    )
 )

@@ -1,15 +1,13 @@
 """Orthonormal bases, and the leading singular vectors of a matrix that is known only by its products."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qmc_dask.factors import Tall
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.parallel.blocks import Blocks
-
-T = TypeVar("T")
 
 
 def orthonormaliser(gram: Array, dtype: Any = np.float32) -> Array:
@@ -30,13 +28,13 @@ def _gram(matrix: Array) -> Array:
     return matrix.T @ matrix
 
 
-class LastPass(NamedTuple, Generic[T]):
+class LastPass[T](NamedTuple):
     basis: Tall
     image: Tall
     by_product: T
 
 
-def subspace_iteration(multiply: Callable[[Tall], tuple[Tall, T]], start: Tall, passes: int) -> LastPass[T]:
+def subspace_iteration[T](multiply: Callable[[Tall], tuple[Tall, T]], start: Tall, passes: int) -> LastPass[T]:
     """Turn `start` towards the leading eigenvectors of a symmetric matrix.
 
     `multiply` gives that matrix times a basis, and anything else that the same pass over the data can find.

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import zarr
+lazy from zarr.codecs import BloscCodec, Crc32cCodec
 
 from qmc_dask.errors import StorageError, StorageOutage
 
@@ -38,16 +40,13 @@ class NewArray(NamedTuple):
     chunk_lines: int
 
     @classmethod
-    def of(cls, folder: str, name: str, shape: tuple[int, ...], dtype: Any, lines: int | None = None) -> "NewArray":
+    def of(cls, folder: str, name: str, shape: tuple[int, ...], dtype: Any, lines: int | None = None) -> NewArray:
         kind = manifests.type_name(dtype)
         usual = min(CHUNK_LINES, CHUNK_NUMBERS // max(1, math.prod(shape[1:])))
         lines = lines or (CHUNK_STRINGS if kind == "string" else usual)
         return cls(folder, name, shape, kind, max(1, min(shape[0], lines)))
 
     def create(self) -> Any:
-        import zarr
-        from zarr.codecs import BloscCodec, Crc32cCodec
-
         # Zstandard packs observations tightly. Factors are close to noise, so only speed counts there.
         blosc = BloscCodec(cname="lz4" if self.dtype.startswith("float") else "zstd", clevel=1, shuffle="shuffle")
         with accessing(owner_of(self.folder), "written"):
@@ -63,8 +62,6 @@ class NewArray(NamedTuple):
 
     def write(self, lines: Any, start: int = 0, created: Any = None) -> Checksum:
         """Lines from the start of a chunk to the end of one. What `create` returned saves opening it."""
-        import zarr
-
         checksum, step = Checksum(), 2 * self.chunk_lines  # Zarr would hold several copies of ten chunks at once.
         for first in range(0, len(lines), step):
             some = lines[first : first + step]
@@ -145,8 +142,6 @@ class StoredArray(LazyArray):
 
     @cached_property
     def _zarr(self) -> Any:
-        import zarr
-
         stored = zarr.open_array(_zarr_path(self.folder, self.name), mode="r", zarr_format=3)
         if stored.shape != self.shape:
             raise ValueError("its shape is not the recorded one")
@@ -164,7 +159,7 @@ class StoredArray(LazyArray):
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (MemoryError, StorageOutage):
+        except MemoryError, StorageOutage:
             raise
         except Exception as error:  # Damage can surface from any layer of Zarr, as any kind of error.
             url, _, generation = self.folder.rpartition("/")

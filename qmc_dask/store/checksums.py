@@ -16,7 +16,7 @@ class Checksum:
     size: int = 0  # In bytes.
 
     @classmethod
-    def of(cls, lines: np.ndarray, start: int = 0) -> "Checksum":
+    def of(cls, lines: np.ndarray, start: int = 0) -> Checksum:
         """Of an array's lines from `start` on. Text counts as its strings joined by NUL, in UTF-8."""
         if lines.dtype.kind in "OTU":
             content = memoryview("\0".join([""] * (start > 0) + lines.tolist()).encode())
@@ -24,7 +24,7 @@ class Checksum:
             content = np.ascontiguousarray(lines).data
         return cls(zlib.crc32(content), content.nbytes)
 
-    def __add__(self, later: "Checksum") -> "Checksum":
+    def __add__(self, later: Checksum) -> Checksum:
         """Of both runs of bytes in turn. Each later bit multiplies the earlier checksum by x."""
         shifted, bits = self.crc32, 8 * later.size
         for k in range(bits.bit_length() if shifted else 0):

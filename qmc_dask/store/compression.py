@@ -7,6 +7,7 @@ import lzma
 import posixpath
 import zipfile
 from collections.abc import Iterator
+from compression import zstd
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,7 +37,7 @@ def unpacked(raw: Any, codec: str) -> Any:
         return gzip.open(raw)
     if codec == "xz":
         return io.BufferedReader(_XzStreams(raw))
-    # Python's own bz2 stops silently at a damaged stream that is not the first, and zstandard at a cut.
+    # Python's own bz2 stops silently at a damaged stream that is not the first.
     return pa.CompressedInputStream(pa.PythonFile(raw, "r"), codec)
 
 
@@ -52,9 +53,7 @@ def packing(raw: Any, name: str) -> Iterator[Any]:
         with archive, archive.open(member, "w", force_zip64=True) as stream:
             yield stream
     elif codec == "zstd":
-        import zstandard
-
-        with zstandard.ZstdCompressor(write_checksum=True).stream_writer(raw, closefd=False) as writer:
+        with zstd.open(raw, "wb", options={zstd.CompressionParameter.checksum_flag: 1}) as writer:
             yield writer
     elif codec == "gzip":
         with gzip.GzipFile(name, "wb", fileobj=raw) as zipped:

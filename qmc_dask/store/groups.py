@@ -14,6 +14,7 @@ import uuid
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+lazy import psutil
 
 from qmc_dask.errors import StorageError
 
@@ -39,7 +40,7 @@ class Stored(NamedTuple):
     entries: dict[str, Entry]
 
     @classmethod
-    def open(cls, path: Location, kind: str | None = None) -> "Stored":
+    def open(cls, path: Location, kind: str | None = None) -> Stored:
         url = locate(path)
         manifest = manifests.read(url, kind)
         entries = {name: Entry.from_json(entry) for name, entry in manifest["arrays"].items()}
@@ -169,8 +170,6 @@ def _sweep(url: str) -> None:
 
 def _is_abandoned(folder: str) -> bool:
     """Of a writer on another machine, only the age of its draft is known."""
-    import psutil
-
     if folder.rpartition("/")[2] in _LEFT_BEHIND:
         return True
     try:
@@ -179,7 +178,7 @@ def _is_abandoned(folder: str) -> bool:
         owner = root["attributes"]
         here = owner["host"] == platform.node()
         return not psutil.pid_exists(owner["pid"]) if here else bool(time.time() - owner["time"] > ABANDONED)
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return False
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import fsspec
 
@@ -21,7 +21,7 @@ from qmc_dask.errors import QMCError, StorageError, StorageOutage
 
 from .credentials import has_credentials, redact
 
-Location: TypeAlias = str | os.PathLike[str]
+type Location = str | os.PathLike[str]
 
 _BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError, ArithmeticError, Warning)
 _NO_ANSWER = (ConnectionError, TimeoutError, socket.gaierror)
@@ -49,7 +49,7 @@ def accessing(url: str, how: str = "read", failure: type[QMCError] = StorageErro
     """Turn whatever a storage library raises into one line that names the place. They share no base class."""
     try:
         yield
-    except (QMCError, MemoryError):
+    except QMCError, MemoryError:
         raise
     except Exception as error:
         if isinstance(error, BrokenPipeError) and not is_url(url):  # Our reader has seen enough, as `head` does.

@@ -25,11 +25,11 @@ class Entry(NamedTuple):
     crc32: int
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Entry":
+    def of(cls, array: np.ndarray) -> Entry:
         return cls(list(array.shape), type_name(array.dtype), Checksum.of(array).crc32)
 
     @classmethod
-    def from_json(cls, record: dict[str, Any]) -> "Entry":
+    def from_json(cls, record: dict[str, Any]) -> Entry:
         return cls(record["shape"], record["dtype"], record["crc32"])
 
     def to_json(self) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def read(url: str, kind: str | None = None) -> dict[str, Any]:
             raise StorageError(_why_absent(url, kind or "store or model"))
         manifest = dict(root["attributes"]["qmc_dask"])
         version, digest = int(manifest["version"]), manifest.pop("sha256")
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise StorageError(f"{shown} is damaged, or is not a qmc_dask {kind or 'store or model'}.") from None
     if version > VERSION:
         raise StorageError(f"{shown} has format version {version}, newer than {VERSION}. Upgrade qmc_dask.")

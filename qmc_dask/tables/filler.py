@@ -60,7 +60,7 @@ class Filler:
             warnings.warn(f"These columns are left as they are, with any blanks: {brief(named)[1:-1]}.", stacklevel=1)
         return data
 
-    def best(self, expected: bool) -> "Filling":
+    def best(self, expected: bool) -> Filling:
         """Fit the table, for each blank's best single value or else its mean."""
         if expected and self.reading.declared.are_words:
             raise InputError("Text levels have no expected value.")
@@ -68,7 +68,7 @@ class Filler:
         memory.release()
         return Filling(self, matrix, expected)
 
-    def draw(self, n: int, take: Callable[["Filling"], None]) -> None:
+    def draw(self, n: int, take: Callable[[Filling], None]) -> None:
         """Fit the table, and pass on n joint draws of its blanks as they come."""
         solver = choice.named(self.fitting.get("solver", "auto")) or Gibbs()
         if not isinstance(solver, Gibbs):
@@ -81,7 +81,7 @@ class Filler:
         rng = np.random.default_rng([self.fitting.get("seed", 0), 1])
         draws = Draws(range(last, last - n * step, -step), lambda matrix: take(Filling(self, matrix, rng=rng)))
         others = {name: value for name, value in self.fitting.items() if name != "solver"}
-        fit(self.data, solver=solver, path=Destination(None, draws=draws), **others)
+        fit(self.data, solver=solver, path=Destination(None, draws=draws, recommends=False), **others)
 
     @property
     def n_blanks(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+lazy import pandas as pd
 
 from qmc_dask.ingestion.formats import frames
 from qmc_dask.ingestion.layout.table import Layout
@@ -34,8 +35,6 @@ def _fill_pandas(frame: Any, filling: Filling) -> Any:
 
 def _filled_series(cells: Any, fills: Fills) -> Any:
     """A pandas column with its blanks filled: in its own type if that holds them, and otherwise in floats."""
-    import pandas as pd
-
     lines, values, are_words = fills.entries, fills.values, fills.values.dtype == object
     if isinstance(kind := cells.dtype, pd.CategoricalDtype):
         if are_words:  # A category may be spelled with spaces around it, or be no text at all.
@@ -61,8 +60,6 @@ def _filled_series(cells: Any, fills: Fills) -> Any:
 
 def _like(cells: Any, values: np.ndarray, are_words: bool) -> np.ndarray | None:
     """The values in the type of a pandas column's cells, or None if it cannot hold them."""
-    import pandas as pd
-
     held, kind = pd.api.types.infer_dtype(cells, skipna=True), cells.dtype
     if held == "string":
         return np.array([value if are_words else spelled(value) for value in values], object)
@@ -81,8 +78,6 @@ def _like(cells: Any, values: np.ndarray, are_words: bool) -> np.ndarray | None:
 
 def _as_categories(cells: Any, kind: Any) -> Any:
     """With the categories of `kind`, and any new ones. Numbers that were in order stay so."""
-    import pandas as pd
-
     old = kind.categories.tolist()
     if not (new := [value for value in cells.unique() if value not in old]):
         return cells.astype(kind)
@@ -120,7 +115,7 @@ def _filled(cells: Any, fills: Fills) -> Any:
     try:
         own = _cast(possible, kind)
         holds = pa.types.is_floating(kind) or own.cast(possible.type).equals(possible)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+    except pa.ArrowInvalid, pa.ArrowNotImplementedError:
         holds = False
     new = pa.array(fills.values, possible.type)
     new = _cast(new, kind) if holds else new

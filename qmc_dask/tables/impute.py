@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+lazy import pandas as pd
+lazy import pyarrow.parquet as pq
 
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion import readers
@@ -65,8 +67,6 @@ def write_imputations(
         return _write_labelled(original, filler, n, out)
     results.check_name(out)
     _check_names_are_free(original, [".imp", ".id"])
-    import pyarrow.parquet as pq
-
     with tempfile.TemporaryDirectory(prefix="qmc-dask-", dir=out and outputs.local_folder(out)) as folder:
         copies, parts = count(1), list[str]()
 
@@ -110,8 +110,6 @@ def _numbered(tables: Iterator[Any], copy: int) -> Iterator[Any]:
 
 def _write_labelled(original: SurveyFile, filler: Filler, n: int, out: Location | None) -> None:
     """As SPSS lays out its own imputations, or as Stata's ``mi import ice`` takes them."""
-    import pandas as pd
-
     suffix, survey = format_suffix(str(out)), original.survey
     names = ["_mj", "_mi"] if suffix in STATA else ["Imputation_", "Line_"]
     _check_names_are_free(original, names)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+lazy import pyarrow.parquet as pq
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
@@ -68,8 +69,6 @@ class ParquetFile:
         check_same_kind(self.file, format_suffix(name) in PARQUET)
 
     def write(self, filling: Filling, stream: Any, name: str) -> None:
-        import pyarrow.parquet as pq
-
         def filled(table: Any, lines: Array) -> Any:
             return with_own_notes(fill_lines(table, self.layout, lines, filling), self.schema)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+lazy import openpyxl
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
@@ -94,8 +95,6 @@ class TextFile:
             raise InputError(f"A level cannot be written in {self.file.name}'s encoding ({error}).") from None
 
     def _as_workbook(self, changes: Iterable[Fills]) -> bytes:
-        import openpyxl
-
         book, result = openpyxl.load_workbook(io.BytesIO(self.file.read_all())), io.BytesIO()
         # Formatting alone gives an empty sheet a size, so the table's sheet is told by its values.
         filled = (sheet for sheet in book.worksheets if any(cell is not None for row in sheet.values for cell in row))

@@ -25,7 +25,7 @@ def check_long(layout: Layout, row_ids: ids.Ids, column_ids: ids.Ids, histogram:
         return bool(histogram.values[0] - 1 <= side[0] and side[-1] <= histogram.values[-1] + 1)
 
     size = histogram.size
-    if size < (2 if layout.has_header else 8) or not like_values(column_ids):
+    if not layout.has_values or size < (2 if layout.has_header else 8) or not like_values(column_ids):
         return
     one_line_each = len(row_ids) == size and size > 2
     # Without a header, row, column, value is the documented order, so it takes many repeats to doubt it.
@@ -66,9 +66,9 @@ def check_order(sources: Sequence[Source]) -> None:
 
 
 def check_duplicates(sources: Sequence[Source], entries: int, duplicates: int) -> None:
-    """Columns that were taken for ids on a guess are something else if they repeat."""
+    """Columns that were taken for ids on a guess are something else if they repeat. Clicks often do."""
     for source in sources if duplicates else ():
-        if (layout := source.layout) is None or layout.row is None:
+        if (layout := source.layout) is None or layout.row is None or not layout.has_values:
             continue
         if layout.items and "row" in layout.guessed:
             raise layout.repeated_ids(source.description)

@@ -31,7 +31,7 @@ class Histogram(NamedTuple):
     complete: bool = True
 
     @classmethod
-    def of(cls, triples: Triples) -> "Histogram":
+    def of(cls, triples: Triples) -> Histogram:
         values, counts = triples.values.distinct, assembly.count(triples.values.codes, len(triples.values.distinct))
         values, counts = values[counts > 0], counts[counts > 0]
         if intervals.are_intervals(values):
@@ -45,11 +45,11 @@ class Histogram(NamedTuple):
         return cls.merge([cls(values, counts, triples.size)])
 
     @classmethod
-    def among(cls, values: np.ndarray) -> "Histogram":
+    def among(cls, values: np.ndarray) -> Histogram:
         return cls.merge([cls(values, np.ones(len(values)), len(values))])
 
     @classmethod
-    def merge(cls, parts: Sequence["Histogram"]) -> "Histogram":
+    def merge(cls, parts: Sequence[Histogram]) -> Histogram:
         values, codes = np.unique(np.concatenate([part.values for part in parts]), return_inverse=True)
         counts = np.bincount(codes, np.concatenate([part.counts for part in parts]), len(values))
         size = sum(part.size for part in parts)
@@ -58,7 +58,7 @@ class Histogram(NamedTuple):
         ends = np.unique(np.r_[:ENDS, len(values) - ENDS : len(values)].clip(0, len(values) - 1))
         return cls(values[ends], counts[ends], size, complete=False)
 
-    def part(self, start: int, stop: int) -> "Histogram":
+    def part(self, start: int, stop: int) -> Histogram:
         return self._replace(values=self.values[start:stop], counts=self.counts[start:stop])
 
     @property
@@ -66,7 +66,7 @@ class Histogram(NamedTuple):
         """How often a further value at the top should occur, if the counts went on as they end."""
         return float(self.counts[-1] * min(1, self.counts[-1] / self.counts[-2]))
 
-    def mirrored(self) -> "Histogram":
+    def mirrored(self) -> Histogram:
         return self._replace(values=-self.values[::-1], counts=self.counts[::-1])
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+lazy import pyarrow.csv as arrow
 
 from qmc_dask.data import ids
 from qmc_dask.data.cells import BadCell, Coded, as_column, matches, to_arrow, to_numpy
@@ -45,7 +46,7 @@ class Table(NamedTuple):
     skip: int  # Lines before the data.
 
     @classmethod
-    def of(cls, candidate: Candidate) -> "Table":
+    def of(cls, candidate: Candidate) -> Table:
         options = candidate.options
         dialect, records = sniff(candidate.head, options)
         grid = [cells for _, cells in records]
@@ -94,7 +95,6 @@ def split_fields(
 
     The `repetitive` ones come as dictionaries.
     """
-    import pyarrow.csv as arrow
 
     def on_uneven(row: Any) -> str:
         lines = (cells for _, cells in dialect.records(row.text.encode()))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from qmc_dask.ingestion.layout.table import Layout
 from qmc_dask.ingestion.options import TABLE, Options
 from qmc_dask.ingestion.pieces import PIECE, Piece, Source, piece_size
 
-Implied: TypeAlias = dict[str, str | range]  # Columns that a table does not spell out: a constant, or a count.
+type Implied = dict[str, str | range]  # Columns that a table does not spell out: a constant, or a count.
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
@@ -51,9 +51,9 @@ def ordered_levels(table: Any, options: Options) -> list[Any] | None:
     if options.has_intervals or not any(getattr(kind, "ordered", False) for kind in table.dtypes):
         return None
     table, layout = recognise(table, options)
-    kind = table.dtypes.iloc[layout.value]
-    worded = getattr(kind, "ordered", False) and kind.categories.inferred_type == "string"
-    return list(kind.categories) if worded else None
+    kind = None if layout.value is None else table.dtypes.iloc[layout.value]
+    worded = kind is not None and getattr(kind, "ordered", False) and kind.categories.inferred_type == "string"
+    return list(kind.categories) if kind is not None and worded else None
 
 
 def implied_columns(schema: Any, height: int, partition: tuple[tuple[str, str], ...] = ()) -> Implied:

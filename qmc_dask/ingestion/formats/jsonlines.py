@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+lazy import pyarrow.json as arrow
 
 from qmc_dask.data.cells import BadCell
 from qmc_dask.data.triples import Triples
@@ -108,8 +109,6 @@ def _check_absent_values(data: bytes, values: Any, layout: Layout) -> None:
 
 def _by_arrow(data: bytes, schema: Any) -> Any:
     """A table; or None at a fault, or at a key whose type changes, as a value's does from 4 to "NA"."""
-    import pyarrow.json as arrow
-
     if not re.match(rb"\s*\{", data):  # Arrow 18 crashes if the first line is null.
         return None
     try:

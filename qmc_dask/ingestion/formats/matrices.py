@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+lazy import pandas as pd
 
 from qmc_dask.data import ids
 from qmc_dask.data.cells import BadCell, Coded, as_column
@@ -21,8 +22,8 @@ MATRIX = frozenset(["wide"])  # A matrix is wide whether or not that is said.
 
 
 def columns(arrays: tuple[Any, ...], options: Options, tasks: int) -> Source:
-    """``(rows, columns, values)``, perhaps with weights."""
-    if not (2 if options.pairs else 3) <= len(arrays) <= 4:
+    """``(rows, columns, values)``, perhaps with weights; or ``(rows, columns)``."""
+    if not (2 if options.may_lack_values else 3) <= len(arrays) <= 4:
         raise InputError(f"A tuple of data is (rows, columns, values) with optional weights, not {len(arrays)} arrays.")
     given = tuple(as_column(array) for array in arrays[: 2 if options.pairs else 4])
     size = check_lengths(given)
@@ -64,8 +65,6 @@ def array(given: np.ndarray, options: Options, tasks: int) -> Source:
     """A table if its columns are named or typed, and otherwise a matrix on one scale, unless it could be either."""
     is_long = not options.wide and options.particular & {"row", "column", "value", "lower"}
     if given.dtype.names or (given.ndim == 2 and (is_long or options.types is not None or options.scales)):
-        import pandas as pd
-
         options = options if is_long or given.dtype.names else replace(options, wide=True)
         return frames.frame(pd.DataFrame(given), options, tasks)
     if not options.wide and _could_be_long(given, options):
@@ -85,7 +84,11 @@ def array(given: np.ndarray, options: Options, tasks: int) -> Source:
 
 def _could_be_long(given: np.ndarray, options: Options) -> bool:
     """Whether it is narrow, and its first two columns could be ids: whole numbers or text, and never blank."""
-    if given.ndim != 2 or not (2 if options.pairs else 3) <= given.shape[1] <= MOST_FIELDS or not len(given):
+    if (
+        given.ndim != 2
+        or not (2 if options.pairs or options.clicks else 3) <= given.shape[1] <= MOST_FIELDS
+        or not len(given)
+    ):
         return False
     head = given[:10_000]
     if np.ma.is_masked(head[:, :2]) or (head.dtype.kind == "f" and (head[:, :2] % 1).any()):
@@ -113,7 +116,7 @@ def dense(matrix: np.ndarray, options: Options) -> Source:
     slabs = [matrix[k : k + step] for k in range(0, shape[0], step)]
     if (
         options.missing is None
-        and not options.as_is
+        and not (options.as_is or options.clicks)
         and matrix.dtype.kind in "biuf"
         and not np.ma.isMaskedArray(matrix)
     ):

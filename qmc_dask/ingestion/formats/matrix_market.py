@@ -4,6 +4,7 @@ import io
 from functools import partial
 
 import numpy as np
+lazy from scipy.io import mmread
 
 from qmc_dask.data.cells import Coded, matches
 from qmc_dask.data.triples import Triples, join
@@ -35,19 +36,18 @@ def source(candidate: Candidate) -> Source:
         raise InputError("Its Matrix Market banner or its line of sizes is malformed.")
     _, _, arrangement, field, symmetry = banner
     shape = matrices.checked_shape((int(sizes[0]), int(sizes[1])))
-    if field == "complex" or (field == "pattern" and not options.pairs):
+    if field == "complex" or (field == "pattern" and not options.may_lack_values):
         raise InputError(f"A {field} matrix has no real values to complete.")
     if arrangement == "array":
         return _array(candidate.text, shape, options)._replace(takes=TAKES)
-    layout = Layout(["row", "column", "value"], has_header=False, row=0, column=1, value=None if options.pairs else 2)
+    value = None if options.pairs or field == "pattern" else 2
+    layout = Layout(["row", "column", "value"], has_header=False, row=0, column=1, value=value)
     table = Table(candidate.text, Dialect(" ", 2 if field == "pattern" else 3), layout, skip)
     pieces = table.source(options, candidate.tasks, amend=partial(_as_matrix, shape, symmetry, options)).pieces
     return Source(f"Matrix Market, {symmetry}, positions from 0", pieces, shape, expected=int(sizes[2]), takes=TAKES)
 
 
 def _array(text: Text, shape: tuple[int, int], options: Options) -> Source:
-    from scipy.io import mmread
-
     content = b"".join(data for _, data in text.spans(2**24))
     if shape[0] * (shape[1] - 1) > len(content):
         raise InputError(f"Its header claims {shape[0]:,} × {shape[1]:,} entries, more than the file can hold.")

@@ -46,15 +46,16 @@ def source(candidate: Candidate) -> Source:
 
 def _parse(span: Span, dialect: Dialect, options: Options) -> Triples:
     data = re.sub(rb":(?=\r?\n|$)", b":" + b"," * (dialect.width - 1), span.read())
-    fields, kept, _ = split_fields(span, data, dialect, [0] if options.pairs else [0, 1], (1,))
+    used = [0] if options.pairs else [0, 1, 2][: max(2, dialect.width)]  # User, rating and date.
+    fields, kept, _ = split_fields(span, data, dialect, used, (1, 2))
     is_film = pc.ends_with(fields[0], ":")
     films, entries = np.flatnonzero(to_numpy(is_film)), np.flatnonzero(~to_numpy(is_film))
-    users, *values = (column.filter(pc.invert(is_film)) for column in fields.values())
+    users, values, dates = (fields[k].filter(pc.invert(is_film)) if k in fields else None for k in range(3))
     names = [name[:-1].strip() for name in fields[0].filter(is_film).to_pylist()]
     if odd := [k for k, name in enumerate(names) if not re.fullmatch("[0-9]{1,18}", name)]:
         raise located(span, data, dialect, int(kept[films[odd[0]]]), "a film's id must be a whole number")
     columns = np.repeat(np.array(names, np.int64), np.diff(films, append=len(is_film)) - 1)
     try:
-        return long_triples(users, columns, values[0] if values else None, None, options)
+        return long_triples(users, columns, values, None, options, dates)
     except BadCell as fault:
         raise located(span, data, dialect, int(kept[entries[fault.position]]), fault.reason) from None

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import pyarrow.parquet as pq
 
 from qmc_dask.data.triples import Triples
 from qmc_dask.ingestion.candidates import Candidate
@@ -48,8 +49,6 @@ def source(candidate: Candidate) -> Source:
 
 @contextmanager
 def reader(file: File) -> Iterator[Any]:
-    import pyarrow.parquet as pq
-
     with file.open() as stream:
         yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
 

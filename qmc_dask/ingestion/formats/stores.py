@@ -20,10 +20,14 @@ from qmc_dask.kernels.block import Block
 
 def source(given: Any, options: Options) -> Source:
     data = given if isinstance(given, Observations) else Observations.open(given)
+    if options.needs_values and data.labels.levels.are_clicks:
+        raise InputError("These observations are clicks, and values are needed.")
 
     def piece(first: int, height: int) -> Piece:
         labels = data.labels._replace(long_ids=data.labels.long_ids[first : first + height])
-        return Piece(_parse_block, (data.reader(first, first + height), labels, options), PIECE)
+        return Piece(
+            _parse_block, (data.reader(first, first + height, with_times=not options.pairs), labels, options), PIECE
+        )
 
     pieces = (piece(chunk.first, chunk.height) for chunk in data.chunks)
     levels = data.labels.levels
@@ -60,13 +64,13 @@ def _not_missing(levels: list[Any], options: Options) -> list[Any]:
 def _parse_block(read: Any, labels: Labels, options: Options) -> Triples:
     block = read()
     long, short = Coded(block.rows, _canonical(labels.long_ids)), Coded(block.columns, _canonical(labels.short_ids))
-    if options.pairs:
+    if options.pairs or (options.clicks and labels.levels.are_words):
         values = no_values(block.size)
     elif labels.scales or options.scales:
         values = _on_scales(block, labels, labels.orient(long, short)[1], options)
     else:
         values = values_of(block, labels.levels, options)
-    return Triples(*labels.orient(long, short), values, block.given_weights).without_missing()
+    return Triples(*labels.orient(long, short), values, block.given_weights, times=block.given_times).without_missing()
 
 
 def values_of(block: Block, levels: Levels, options: Options) -> Coded:

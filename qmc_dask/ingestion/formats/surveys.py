@@ -8,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+lazy import pandas as pd
+lazy import pyreadstat
 
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion.candidates import Candidate
@@ -41,9 +43,7 @@ class Labelled:
     meta: Any
 
     @classmethod
-    def read(cls, file: File, options: Options) -> "Labelled":
-        import pyreadstat
-
+    def read(cls, file: File, options: Options) -> Labelled:
         read = pyreadstat.read_dta if file.suffix in STATA else pyreadstat.read_sav
         try:
             return cls(*read(io.BytesIO(file.read_all()), user_missing=True, encoding=options.encoding))
@@ -78,8 +78,6 @@ class Labelled:
 
     def content(self, frame: Any, suffix: str) -> bytes:
         """A file of this frame, whose variables are described as in this one."""
-        import pyreadstat
-
         meta = self.meta
         described = {
             "file_label": meta.file_label or "",
@@ -121,8 +119,6 @@ class Labelled:
 
     def _labels(self, name: str) -> dict[float, str]:
         """Of the codes that are answers, rising. None, if the labels could not be read back as those codes."""
-        import pandas as pd
-
         given = self.meta.variable_value_labels.get(name, {})
         codes = pd.Series(sorted(code for code in given if not isinstance(code, str)), dtype=float)
         labels = {code: given[code].strip() for code in codes[~self._are_missing(name, codes)]} if len(codes) else {}

@@ -5,6 +5,8 @@ import io
 from dataclasses import replace
 from typing import Any
 
+lazy from python_calamine import CalamineError, CalamineWorkbook
+
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion.candidates import Candidate
 from qmc_dask.ingestion.files import File
@@ -32,8 +34,6 @@ def as_text(candidate: Candidate) -> Candidate:
 
 def _sheet_as_file(file: File, options: Options) -> File:
     """One sheet as a file separated by tabs, in which a record is a row of the sheet."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(file.read_all()))
         if options.sheet not in (None, *book.sheet_names):

@@ -82,7 +82,10 @@ def _judge(grid: Grid, options: Options) -> tuple[int, Merit]:
     widths = Counter(len(cells) for cells in grid if any(cells) and not is_comment(cells)) or Counter([1])
     # A line that is not split at all may well be a title, so it counts for less.
     width = max(widths, key=lambda width: (widths[width] if width > 1 else widths[width] / 4, width))
-    is_regular, is_enough = width > 1 and widths[width] / widths.total() > 0.6, width >= (2 if options.pairs else 3)
+    is_regular, is_enough = (
+        width > 1 and widths[width] / widths.total() > 0.6,
+        width >= (2 if options.pairs or options.clicks else 3),
+    )
     has_names = any(len(cells) == width and names_roles(cells, options) for cells in grid[:20])
     return width, Merit(
         gives_a_table=is_regular and is_enough,

@@ -101,7 +101,8 @@ def starts_with_a_value(head: Head) -> Verdict | None:
 
 def starts_with_two_words(head: Head) -> Verdict | None:
     """Pairs have no values to go by. Words head them if they are known names, or stand above numbers."""
-    if not head.options.pairs:
+    options = head.options
+    if not (options.pairs or (options.may_lack_values and (options.clicks or len(head.first) == 2))):
         return None
     if any(plain_role(cell) or names_ids(cell) for cell in head.first):
         return Verdict(head.top, "header")

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
 
 from qmc_dask.ingestion.options import Options
 
 from .comments import is_comment
 from .names import is_name, names_roles
 
-Grid: TypeAlias = list[list[str]]
+type Grid = list[list[str]]
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Head:
     options: Options
 
     @classmethod
-    def of(cls, grid: Grid, width: int, options: Options) -> "Head":
+    def of(cls, grid: Grid, width: int, options: Options) -> Head:
         return cls([_trimmed(cells, width, options) if len(cells) > width else cells for cells in grid], width, options)
 
     @cached_property

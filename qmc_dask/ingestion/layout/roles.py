@@ -8,14 +8,13 @@ import numpy as np
 
 from qmc_dask.data import ids
 from qmc_dask.errors import InputError
+from qmc_dask.ingestion import times
 from qmc_dask.ingestion.options import Options, folded, number
 
 from .heads import Grid
 from .names import ends_in_id, export_columns, is_name, names_ids, plain_role, role_of
 from .table import Layout
 
-# A Unix time, or a date such as 20240131.
-_TIME = re.compile(r"(1[0-9]|[5-9])[0-9]{8}([0-9]{3}){0,3}(\.[0-9]+)?|(19|20)[0-9]{2}[01][0-9][0-3][0-9]")
 _WIDE_HINT = "If it has one line per row and one column per item, give --wide."
 _POSITIONS_HINT = "Give the positions, counting from 1, with --row, --column and --value."
 
@@ -26,14 +25,16 @@ def choose(header: list[str] | None, sample: Grid, width: int, options: Options,
     seen = {k for cells in sample or [names] for k, cell in enumerate(cells) if cell}
     filled = [k for k in range(width) if k in seen or (header and names[k])]
     blank = Layout(names, header is not None, None)
-    return (
-        _wide(blank, sample, filled or [0], index, options) if options.wide else _long(blank, sample, filled, options)
-    )
+    if options.wide:
+        return _wide(blank, sample, filled or [0], index, options)
+    layout = _long(blank, sample, filled, options)
+    return layout if options.pairs else _with_extras(layout, sample, filled, options)
 
 
 def _long(layout: Layout, sample: Grid, filled: list[int], options: Options) -> Layout:
     """Each role goes to the column that the options name, else that its name suggests, else that is next."""
-    observed = [] if options.pairs else ["lower", "upper"] if options.has_intervals else ["value"]
+    has_values = not _lacks_values(layout, filled, options)
+    observed = ["lower", "upper"] if options.has_intervals and has_values else ["value"] * has_values
     names, roles = layout.names, ["row", "column", *observed]
     found = _by_name(names, sample, filled, roles, options)
     open_roles = [role for role in roles if role not in found]
@@ -41,8 +42,9 @@ def _long(layout: Layout, sample: Grid, filled: list[int], options: Options) -> 
     unwanted = ("time",) if "value" in roles else ("time", "value")
     spare = [k for k in filled if k not in found.values() and role_of(names[k]) not in unwanted]
     spare = [k for k in spare if names[k] or unnamed_count]
+    spare = [k for k in spare if options.time is None or k != find_column(options.time, names)]
     extra = 0 if layout.has_header else 1  # Without a header, one more column is the usual timestamp.
-    if options.pairs and not any(names[k].casefold() == "id" for k in spare[:1]):
+    if not has_values and not any(names[k].casefold() == "id" for k in spare[:1]):
         extra += 1  # Pairs may come with their values, unless the first column may only number them.
     if open_roles and not 0 <= len(spare) - len(open_roles) <= extra:
         problem = "Too few columns" if len(spare) < len(open_roles) else "Cannot tell which columns to use"
@@ -59,17 +61,41 @@ def _long(layout: Layout, sample: Grid, filled: list[int], options: Options) -> 
     return layout
 
 
+def _lacks_values(layout: Layout, filled: list[int], options: Options) -> bool:
+    """Clicks need no option if the table has two columns, beside any of times or weights, and neither names a value."""
+    if options.pairs or not options.may_lack_values:
+        return options.pairs
+    given = [find_column(name, layout.names) for name in (options.time, options.weight) if name is not None]
+    roles = [role_of(layout.names[k]) for k in filled if k not in given and (layout.names[k] or len(filled) == 2)]
+    return options.clicks or ("value" not in roles and len(roles) - roles.count("time") == 2)
+
+
+def _with_extras(layout: Layout, sample: Grid, filled: list[int], options: Options) -> Layout:
+    """With any column of times; and for clicks, any that counts them, so that a count of 0 is none."""
+    left = [k for k in filled if k not in layout.used and layout.names[k]]
+    if options.time is not None:
+        layout = layout._replace(time=find_column(options.time, layout.names))
+        if len(layout.used) < len(layout.roles):
+            raise InputError("--time must name a column that has no other part.")
+    else:
+        named = [k for k in left if not layout.has_header or role_of(layout.names[k]) == "time"]
+        layout = layout._replace(time=next((k for k in named if times.look_like_times(_cells(sample, k))), None))
+    counts = [k for k in left if k != layout.time and all(map(options.is_value, _cells(sample, k)))]
+    counts = counts if len(counts) == 1 else [k for k in counts if role_of(layout.names[k]) == "value"]
+    return layout._replace(value=counts[0]) if options.clicks and layout.value is None and counts else layout
+
+
 def _check_guessed_value(layout: Layout, column: int, sample: Grid) -> None:
     cells = _cells(sample, column)
     if ends_in_id(layout.names[column]):
         doubt = f"{layout.names[column]!r} is named as an id"
-    elif any(cells) and all(_TIME.fullmatch(cell) for cell in cells if cell):
+    elif any(cells) and all(times.NUMERIC.fullmatch(cell) for cell in cells if cell):
         doubt = f"it holds times, such as {max(cells)}"
     else:
         return
     raise InputError(
         f"By position the values would be in field {column + 1}, but {doubt}. Name the columns with --row, --column "
-        f"and --value. If those are the values, give {layout.as_flags()}."
+        f"and --value. If those are the values, give {layout.as_flags()}; if there are none, --clicks."
     )
 
 

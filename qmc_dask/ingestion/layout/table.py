@@ -32,13 +32,18 @@ class Layout(NamedTuple):
     lower: int | None = None
     upper: int | None = None
     weight: int | None = None
+    time: int | None = None
     items: tuple[int, ...] = ()
     guessed: tuple[str, ...] = ()  # The roles that went to a column for its position alone.
 
     @property
     def roles(self) -> dict[str, int]:
-        names = "row", "column", "value", "lower", "upper", "weight"
+        names = "row", "column", "value", "lower", "upper", "weight", "time"
         return {role: k for role in names if (k := getattr(self, role)) is not None}
+
+    @property
+    def has_values(self) -> bool:
+        return bool(self.items) or self.value is not None or self.lower is not None
 
     @property
     def used(self) -> list[int]:
@@ -88,7 +93,7 @@ class Layout(NamedTuple):
             if before != last and re.match(_SUMMARY, last):
                 raise BadCell(len(rows) - 1, _SUMMARY_FAULT.format(repr(last)))
         values = cells(self.value) if self.lower is None else (cells(self.lower), cells(self.upper))
-        return long_triples(rows, cells(self.column), values, cells(self.weight), options)
+        return long_triples(rows, cells(self.column), values, cells(self.weight), options, cells(self.time))
 
     def _wide_triples(self, field: Callable[[int], Any], options: Options) -> Triples:
         names = self.item_names

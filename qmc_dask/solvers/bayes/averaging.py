@@ -26,7 +26,7 @@ class Chain(NamedTuple):
     average: Blocks[Posterior]
     average_prior: Prior
 
-    def including_draw(self, change: Array, share: float) -> "Chain":
+    def including_draw(self, change: Array, share: float) -> Chain:
         """With the current draw, after this change of basis, given `share` of the averages."""
         average = self.average.view(_including, self.draw, change, share)  # The next draw's task works it out.
         old, new = self.average_prior, self.prior.in_basis(change)

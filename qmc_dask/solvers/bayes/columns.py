@@ -35,7 +35,7 @@ class Steps(NamedTuple):
     damping: Array
 
     @classmethod
-    def none(cls, columns: Posterior) -> "Steps":
+    def none(cls, columns: Posterior) -> Steps:
         n = len(columns.means)
         return cls(blank(columns.means), np.zeros(n, np.float32), np.ones(n, np.float32))
 
@@ -48,7 +48,7 @@ class Preconditioner(NamedTuple):
     curvatures: Array  # c, (columns,)
 
     @classmethod
-    def of(cls, prior: Prior, moment: Array, curvatures: Array) -> "Preconditioner":
+    def of(cls, prior: Prior, moment: Array, curvatures: Array) -> Preconditioner:
         free = prior.free
         root = np.linalg.cholesky(prior.covariance[np.ix_(free, free)])
         eigenvalues, vectors = np.linalg.eigh(root.T @ moment[np.ix_(free, free)] @ root)

@@ -32,7 +32,7 @@ class Broad(NamedTuple):
     bias_scale: float
 
     @classmethod
-    def drawn(cls, precision: Array, noise: float, rng: np.random.Generator) -> "Broad":
+    def drawn(cls, precision: Array, noise: float, rng: np.random.Generator) -> Broad:
         rank = len(precision) - 1
         scale = 2 * rng.gamma((rank + 3) * rank / 2) / precision[:rank, :rank].trace()
         return cls(min(BROADEST * noise, scale), min(BROADEST * noise, BIAS_SCALE))
@@ -57,7 +57,7 @@ class SpikeAndSlab(NamedTuple):
     typical: Array  # Variances.
 
     @classmethod
-    def drawn(cls, own: Array, others: Array, noise: float, rng: np.random.Generator) -> "SpikeAndSlab":
+    def drawn(cls, own: Array, others: Array, noise: float, rng: np.random.Generator) -> SpikeAndSlab:
         """Given both sides' variances."""
         per_variance = others[:-1] / noise**2
         strengths = own[:-1] * per_variance

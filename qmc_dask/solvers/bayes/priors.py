@@ -1,6 +1,6 @@
 """The prior of one side's factors and scales, which is learned from them. "Row" here means a row or a column.
 
-A factor is u ~ N(φ B, Σ), where φ holds the row's pattern features. The coefficients B have a Gaussian prior too.
+A factor is u ~ N(φ B, Σ), where φ holds the row's features. The coefficients B have a Gaussian prior too.
 `Prior.learn` is a step of empirical Bayes, and `Prior.draw` a step of the sampler.
 """
 
@@ -18,6 +18,7 @@ from .basis import definite, padded_product
 from .hyperpriors import Broad, SpikeAndSlab
 
 OCTAVES = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128])  # Features from one of these to the next share a prior variance.
+GIVEN_OCTAVES = np.array([0, 4, 16, 64])  # Likewise among those that the user has given.
 SCALE_SHAPES = np.geomspace(8.0, 1e4, 600)  # Those allowed. Looser ones let the sampler devote a lane to one column.
 SLAB = 4096  # Rows whose intermediate arrays stay in the cache.
 _GAMMA_CONSTANTS = np.array([shape * math.log(shape) - math.lgamma(shape) for shape in SCALE_SHAPES])
@@ -65,9 +66,10 @@ class Prior(NamedTuple):
     coefficient_variances: Array  # The prior variance of each coefficient. The constant's are not learned.
     covariance: Array  # Σ, (lanes, lanes); zero in the pinned lane
     scale_shape: float = math.inf  # Squared scales are Gamma(shape, shape).
+    n_given: int = 0  # The last features, which are the user's.
 
     @classmethod
-    def initial(cls, variances: Array, pinned: int, bias: float) -> "Prior":
+    def initial(cls, variances: Array, pinned: int, bias: float) -> Prior:
         """With these variances in all lanes but the pinned one, and no feature but the constant."""
         coefficients, diagonal = np.zeros((1, len(variances)), np.float32), variances.copy()
         coefficients[0, [ROW_BIAS, COLUMN_BIAS]] = bias
@@ -95,30 +97,33 @@ class Prior(NamedTuple):
     def has_scales(self) -> bool:
         return self.scale_shape < math.inf
 
-    def with_scales(self) -> "Prior":
+    def with_scales(self) -> Prior:
         return self._replace(scale_shape=float(SCALE_SHAPES[0]))
 
-    def with_features(self, n_features: int) -> "Prior":
-        """With room for so many. The k-th may at first explain a share 0.1 / k of the variance, and all about half."""
-        variances = np.outer(0.1 / np.arange(len(self.coefficients), n_features), self.covariance.diagonal())
+    def with_features(self, n_features: int, n_given: int = 0) -> Prior:
+        """With room for so many. The k-th of each kind may at first explain a share 0.1 / k of the variance."""
+        places = np.append(np.arange(len(self.coefficients), n_features - n_given), np.arange(n_given) + 1)
+        variances = np.outer(0.1 / places, self.covariance.diagonal())
         coefficients = np.pad(self.coefficients, ((0, len(variances)), (0, 0)))
         return self._replace(
-            coefficients=coefficients, coefficient_variances=np.vstack([self.coefficient_variances, variances])
+            coefficients=coefficients,
+            coefficient_variances=np.vstack([self.coefficient_variances, variances]),
+            n_given=n_given,
         )
 
-    def with_least_variance(self, least: float) -> "Prior":
+    def with_least_variance(self, least: float) -> Prior:
         """In every lane but the biases."""
         shortfall = np.maximum(least - self.covariance.diagonal(), 0)
         shortfall[[ROW_BIAS, COLUMN_BIAS]] = 0
         return self._replace(covariance=self.covariance + np.diag(shortfall))
 
-    def about_zero(self) -> "Prior":
+    def about_zero(self) -> Prior:
         """With a mean near zero in every lane but the bias. Any other would only repeat the other side's biases."""
         variances, rank = self.coefficient_variances.copy(), self.lanes - 2
         variances[0, :rank] = 0.01 * self.covariance.diagonal()[:rank]
         return self._replace(coefficient_variances=variances)
 
-    def in_basis(self, change: Array) -> "Prior":
+    def in_basis(self, change: Array) -> Prior:
         """The prior of u @ change."""
         return self._replace(
             coefficients=(self.coefficients @ change).astype(np.float32),
@@ -128,10 +133,10 @@ class Prior(NamedTuple):
             covariance=change.T @ self.covariance @ change,
         )
 
-    def at(self, features: Array, counts: Array) -> "AppliedPrior":
+    def at(self, features: Array, counts: Array) -> AppliedPrior:
         return AppliedPrior(self, features, counts, padded_product(features, self.coefficients))
 
-    def learn(self, moments: Moments, bias_correction: float) -> "Prior":
+    def learn(self, moments: Moments, bias_correction: float) -> Prior:
         """B's posterior mean, MacKay's update of its prior variances, and an EM step for Σ.
 
         The biases' variance is then multiplied by `bias_correction`.
@@ -148,7 +153,7 @@ class Prior(NamedTuple):
             posterior, posterior.means, np.maximum(variances, least), covariance, self._learn_shape(moments)
         )
 
-    def draw(self, moments: Moments, hyperprior: Broad | SpikeAndSlab, rng: np.random.Generator) -> "Prior":
+    def draw(self, moments: Moments, hyperprior: Broad | SpikeAndSlab, rng: np.random.Generator) -> Prior:
         """B, its prior variances and Σ, each given the rest."""
         posterior, rank = self._regression(moments, self.precision), self.lanes - 2
         roots = np.linalg.cholesky(posterior.covariances)
@@ -164,7 +169,8 @@ class Prior(NamedTuple):
         return self._with(posterior, coefficients, variances, covariance, self._draw_shape(moments, rng))
 
     def _regression(self, moments: Moments, precision: Array) -> _Regression:
-        free, starts = self.free, OCTAVES[len(self.coefficients) > OCTAVES]
+        free, first_given = self.free, len(self.coefficients) - self.n_given
+        starts = np.append(OCTAVES[first_given > OCTAVES], first_given + GIVEN_OCTAVES[self.n_given > GIVEN_OCTAVES])
         least_squares = (self.coefficients + moments.projections / moments.n)[:, free]
         from_data = moments.n * precision[np.ix_(free, free)]
         from_prior = np.eye(len(free)) / self.coefficient_variances[np.ix_(starts, free)][:, None]
@@ -182,10 +188,16 @@ class Prior(NamedTuple):
 
     def _with(
         self, posterior: _Regression, coefficients: Array, variances: Array, covariance: Array, shape: float
-    ) -> "Prior":
+    ) -> Prior:
         """From values for the free lanes, with the coefficients' variances by octave."""
         free = self.free
-        new = Prior(self.coefficients.copy(), self.coefficient_variances.copy(), np.zeros_like(self.covariance), shape)
+        new = Prior(
+            self.coefficients.copy(),
+            self.coefficient_variances.copy(),
+            np.zeros_like(self.covariance),
+            shape,
+            self.n_given,
+        )
         new.coefficients[:, free] = coefficients
         new.coefficient_variances[1:, free] = np.repeat(variances, posterior.sizes[:, 0], axis=0)[1:]
         new.covariance[np.ix_(free, free)] = definite(covariance)

@@ -7,7 +7,7 @@ PRIORS_FROM = 3  # Priors that are learned from the random start switch lanes of
 HELD_OPEN_UNTIL = 20  # A lane that is switched off stays off, so each is first given time to find a signal.
 SCALES_FROM = 7
 SCALES_UNTIL = 12  # Left to run, the scales reward whichever rows the factors have overfitted.
-FEATURES_FROM = 9  # They cost three rounds, which a fit with a small max_iter is spared.
+FEATURES_FROM = 9  # They cost three rounds, which a fit with a small max_iter is spared unless the user gave some.
 WARM_START_AGE = FEATURES_FROM - 2  # So a warm start has one iteration to fit its priors, before the features come.
 WINDOW = 6  # Iterations over which the loss must have settled.
 RISE = 10  # A leave-one-out loss may end by creeping up. At this multiple of the tolerance, it is still swinging.
@@ -35,7 +35,7 @@ class Phase(NamedTuple):
     may_stop: bool  # Whether every part has had its turn.
 
 
-def phase_at(age: int, wants_scales: bool, wants_features: bool, holds_lanes: bool) -> Phase:
+def phase_at(age: int, wants_scales: bool, features_from: float, holds_lanes: bool) -> Phase:
     """`age` is the number of the iteration, counting those that a warm start is worth."""
     return Phase(
         over_relaxation=OVER_RELAXATION if age in GROWING else 1.0,
@@ -45,7 +45,7 @@ def phase_at(age: int, wants_scales: bool, wants_features: bool, holds_lanes: bo
         holds_lanes=holds_lanes and age <= HELD_OPEN_UNTIL,
         has_scales=wants_scales and age >= SCALES_FROM,
         learns_scales=wants_scales and SCALES_FROM <= age <= SCALES_UNTIL,
-        has_features=wants_features and age >= FEATURES_FROM,
+        has_features=age >= features_from,
         may_stop=age >= (HELD_OPEN_UNTIL if holds_lanes else FEATURES_FROM) + WINDOW,
     )
 

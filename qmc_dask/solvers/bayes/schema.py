@@ -8,7 +8,12 @@ from .priors import Prior
 
 POSTERIOR = Record(Posterior, means="means", variances="variances", scales="scales")
 PRIOR = Record(
-    Prior, coefficients="weights", coefficient_variances="strengths", covariance="covariance", scale_shape="shape"
+    Prior,
+    coefficients="weights",
+    coefficient_variances="strengths",
+    covariance="covariance",
+    scale_shape="shape",
+    n_given=Added(Value("given"), 0),
 )
 FEATURES = Maybe(
     Record(

@@ -23,9 +23,9 @@ def as_sides(
     problem: Problem, posteriors: Pair[Blocks[Posterior]], priors: Pair[Prior], found: Features | None
 ) -> Pair[Side]:
     """The rows, and the columns."""
-    formulas = features.as_formulas(problem, found, *(prior.coefficients for prior in priors))
+    formulas = features.as_formulas(problem, found, *priors)
     counts, unknown = (problem.counts_of_rows, problem.counts_of_columns), stand_ins(problem, posteriors, priors)
-    rows, columns = map(_as_side, posteriors, counts, priors, formulas, unknown)
+    rows, columns = map(_as_side, posteriors, counts, priors, formulas, unknown, strict=True)
     return rows, columns
 
 

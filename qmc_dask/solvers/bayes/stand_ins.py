@@ -1,7 +1,7 @@
 """The factor of an unknown or empty row, and of such a column."""
 
 from operator import itemgetter
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,7 @@ from qmc_dask.solvers.samples import Sample
 from .basis import definite
 from .priors import Prior
 
-T = TypeVar("T")
-Pair: TypeAlias = tuple[T, T]  # For the rows, and for the columns.
+type Pair[T] = tuple[T, T]  # For the rows, and for the columns.
 
 
 class _Regression(NamedTuple):
@@ -28,7 +27,7 @@ class _Regression(NamedTuple):
     products: Array
 
     @classmethod
-    def of(cls, scores: Array, weights: Array, means: Array, variances: Array) -> "_Regression":
+    def of(cls, scores: Array, weights: Array, means: Array, variances: Array) -> _Regression:
         weighted = means * weights[:, None]
         return cls(*(x.astype(float) for x in (weighted.T @ means, weights @ variances, scores @ weighted)))
 
@@ -42,7 +41,7 @@ def stand_ins(problem: Problem, posteriors: Pair[Blocks[Posterior]], priors: Pai
     counts = problem.counts_of_rows, problem.counts_of_columns
     pulled = exchange.pull(zipped(columns, counts[1]))
     regressions = problem.sample.sum(_regressions, zipped(rows, counts[0]), pulled)
-    return list(map(_stand_in, posteriors, counts, priors, regressions))
+    return list(map(_stand_in, posteriors, counts, priors, regressions, strict=True))
 
 
 def _stand_in(posteriors: Blocks[Posterior], counts: Blocks[Array], prior: Prior, sums: _Regression) -> Posterior:

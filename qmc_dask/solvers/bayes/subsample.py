@@ -100,7 +100,7 @@ def _some_rows(block: Block, share: float, seed: int) -> Block:
 
 
 def _folded(block: Block, sampled: Factors) -> Posterior:
-    side = new_rows.posteriors(block, sampled, np.arange(len(sampled.columns.means) - 1), STEPS)
+    side = new_rows.posteriors(block, sampled, np.arange(len(sampled.columns.means) - 1), steps=STEPS)
     assert side.variances is not None
     assert sampled.rows.variances is not None
     side.variances[:-1][block.counts == 0] = sampled.rows.variances[0]

@@ -20,11 +20,11 @@ class Track(NamedTuple):
     probes: Array  # (draws, PROBES) Some of the scores, in every draw.
 
     @classmethod
-    def of(cls, scores: Array) -> "Track":
+    def of(cls, scores: Array) -> Track:
         """After one draw."""
         return cls(scores, np.zeros_like(scores), scores[None, :: -(-len(scores) // PROBES)])
 
-    def including(self, scores: Array) -> "Track":
+    def including(self, scores: Array) -> Track:
         share, deviations = 1 / (len(self.probes) + 1), scores - self.means
         return Track(
             means=self.means + share * deviations,

@@ -176,7 +176,7 @@ class Variational(Solver):
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         phase = _phase(self, problem, state)
-        state = _with_new_parts(problem, state, phase)
+        state = _with_new_parts(self, problem, state, phase)
         is_high_signal = iteration > 1 and _signal_to_noise(state) > HIGH_SIGNAL  # It needs the moments of a pass.
 
         # 1. Change to the basis in which the lanes are uncorrelated.
@@ -245,16 +245,16 @@ class Variational(Solver):
         return Factors(*sides.as_sides(problem, (rows, state.columns), priors, state.features), state.link)
 
 
-def _with_new_parts(problem: Problem, state: State, phase: Phase) -> State:
-    """With the scales and the pattern features, once their time has come."""
+def _with_new_parts(solver: Variational, problem: Problem, state: State, phase: Phase) -> State:
+    """With the scales and the features, once their time has come."""
     if phase.has_scales and not state.row_prior.has_scales:
         state = state._replace(row_prior=state.row_prior.with_scales(), column_prior=state.column_prior.with_scales())
     if phase.has_features and state.features is None:
-        found = features.find(problem)
+        found, (in_rows, in_columns) = features.find(problem, _wants_pattern(solver, problem)), problem.n_given_features
         state = state._replace(
             features=found,
-            row_prior=state.row_prior.with_features(found.size),
-            column_prior=state.column_prior.with_features(found.size),
+            row_prior=state.row_prior.with_features(len(found.row_map), in_rows),
+            column_prior=state.column_prior.with_features(len(found.column_map), in_columns),
         )
     return state
 
@@ -300,9 +300,15 @@ def _phase(solver: Variational, problem: Problem, state: State) -> Phase:
     # On large sets of levels, lanes that are held open would spoil the scales, which are worth more there.
     holds_lanes = problem.init is None and (state.link.kind == GAUSSIAN or problem.size < FEW_LEVELS)
     wants_scales = solver.scales and not problem.likelihood.fixes_noise
-    # Which facets a row has follows from its answers, so the pattern would give them away.
-    wants_features = solver.implicit and not problem.data.labels.is_table
-    return schedule.phase_at(state.age + 1, wants_scales, wants_features, holds_lanes)
+    features_from = schedule.FEATURES_FROM if _wants_pattern(solver, problem) else math.inf
+    if any(problem.n_given_features):
+        features_from = schedule.PRIORS_FROM
+    return schedule.phase_at(state.age + 1, wants_scales, features_from, holds_lanes)
+
+
+def _wants_pattern(solver: Variational, problem: Problem) -> bool:
+    """Which facets a table's row has follows from its answers, so the pattern would give them away."""
+    return solver.implicit and not problem.data.labels.is_table
 
 
 def _next_prior(problem: Problem, link: Link, phase: Phase, prior: Prior, moments: Moments) -> Prior:

@@ -37,7 +37,7 @@ def best_weight(problem: Problem, link: Link, alpha: float, accelerate: bool) ->
     losses: list[float] = []
     for _ in range(HALVINGS):
         states = [_fitted(descent, state, lam) for descent, state in zip(descents, states, strict=True)]
-        losses.append(sum(map(_loss, held_out, states)))
+        losses.append(sum(map(_loss, held_out, states, strict=True)))
         if losses[-1] > min(losses):
             break
         lam /= 2

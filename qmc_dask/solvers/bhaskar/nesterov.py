@@ -37,7 +37,7 @@ class Factor(NamedTuple):
     velocity: Array
 
     @classmethod
-    def at_rest(cls, values: Array) -> "Factor":
+    def at_rest(cls, values: Array) -> Factor:
         return cls(values, np.zeros_like(values), np.zeros_like(values))
 
 

@@ -37,7 +37,7 @@ class Factor(NamedTuple):
     descent: Array  # The negative gradient.
 
     @classmethod
-    def at_rest(cls, values: Array) -> "Factor":
+    def at_rest(cls, values: Array) -> Factor:
         return cls(values, np.zeros_like(values))
 
     def moved(self, length: float, shrink: float) -> Array:

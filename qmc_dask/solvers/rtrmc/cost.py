@@ -36,7 +36,7 @@ def evaluate(problem: Problem, state: State, basis: Array, offset: float) -> tup
     return problem.blocks.map_sum(newton.solve, *at, state.rows.view(np.matmul, state.basis.T @ basis))
 
 
-def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = np.float32) -> "QuadraticModel":
+def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = np.float32) -> QuadraticModel:
     """Solve every row, and keep what Hessian products in `dtype` need. It takes one round."""
     ridge, guesses = _ridge(problem, state), None if problem.likelihood.has_constant_curvature else state.rows
     solved, (totals, gram) = problem.blocks.map_sum(
@@ -86,7 +86,7 @@ class QuadraticModel:
 
     # For products and the preconditioner, in their precision.
     refund: float
-    solved: Blocks["_Solved"]
+    solved: Blocks[_Solved]
     basis: Array
     ridge_hessian: Array
     inverse_gram: Array

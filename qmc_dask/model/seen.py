@@ -1,0 +1,149 @@
+"""What each row has seen. That is left out of its list, and tells what it would choose."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from qmc_dask.data import ids
+from qmc_dask.data.chunks import load_chunk
+from qmc_dask.data.index import Index
+from qmc_dask.data.observations import Observations
+from qmc_dask.data.triples import Triples
+from qmc_dask.kernels import assembly, best
+from qmc_dask.kernels.block import Block, group, join
+from qmc_dask.kernels.vectors import Array
+
+from .axes import Axis
+
+BITS = 2**26  # Entries in one batch of rows.
+type Marker = Callable[[Array, slice], None]  # Sets the bits of some rows.
+
+
+type Source = Seen | Folded
+
+
+class SeenRows(NamedTuple):
+    """What some rows have seen. It carries no more than it must, so it can go to a worker."""
+
+    rows: Array  # Their positions in the blocks, or −1.
+    readers: list[Callable[[], Block]]
+
+    def marker(self, places: Array) -> Marker:
+        """Given the model's place for each column of the blocks."""
+        blocks = [read() for read in self.readers]
+
+        def mark(bits: Array, some: slice) -> None:
+            for block in blocks:
+                best.mark(bits, self.rows[some] - block.first, block.starts, block.columns, places)
+
+        return mark
+
+
+class Seen:
+    """Observations by the user's row, whichever side they are blocked by. Chunks load as they are needed."""
+
+    def __init__(self, data: Observations) -> None:
+        self.data, self.index = data, Index(data.row_ids)
+        self._load = lru_cache(4)(lambda k: load_chunk(data.chunks[k]))
+        self.places = lru_cache(1)(lambda columns: columns.find(ids.from_array(data.column_ids)))
+
+    @staticmethod
+    def of_data(data: Observations) -> Seen:
+        """The same one each time, for those who serve one row after another."""
+        if data not in _KEPT:
+            _KEPT[data] = Seen(replace(data))  # A copy, or the value would keep its own key alive.
+        return _KEPT[data]
+
+    @cached_property
+    def _by_row(self) -> Block:
+        blocks = (load_chunk(chunk) for chunk in self.data.chunks)
+        return join([Block.of(b.first, b.starts, b.columns, np.empty(0)) for b in blocks]).transposed(self.data.n_rows)
+
+    @cached_property
+    def _bounds(self) -> Array:
+        return np.array(self.data.chunk_rows)
+
+    def of(self, row_ids: ids.Ids, is_sent: bool) -> SeenRows:
+        rows = self.index.find(row_ids)
+        if self.data.labels.transposed:
+            return _within(self._by_row, rows)
+        known = rows[rows >= 0]
+        chunks = np.unique(self._bounds.searchsorted(known, "right") - 1).tolist()
+        if not is_sent:
+            return SeenRows(rows, [partial(self._load, k) for k in chunks])
+        ends = self._bounds.clip(known.min(initial=len(self.index.table)), known.max(initial=0) + 1).tolist()
+        return SeenRows(rows, [self.data.reader(ends[k], ends[k + 1]) for k in chunks])
+
+
+_KEPT = WeakKeyDictionary[Observations, Seen]()
+
+
+class Folded:
+    """What was folded in counts as seen too. It is sorted only if someone asks for recommendations."""
+
+    def __init__(self, triples: Triples) -> None:
+        self.rows, self.columns = triples.rows, triples.columns
+
+    @cached_property
+    def _pattern(self) -> tuple[Index, Block]:
+        rows, columns = self.rows, self.columns
+        table = ids.union([rows.distinct])
+        starts, order = group(ids.positions(rows.distinct, table)[rows.codes], len(table))
+        return Index(ids.to_array(table)), Block.of(0, starts, columns.codes[order], np.empty(0))
+
+    @property
+    def rows_and_counts(self) -> tuple[ids.Ids, Array]:
+        """Each row's id, and in how many different columns it has entries."""
+        (index, block), table = self._pattern, ids.union([self.columns.distinct])
+        columns = ids.positions(self.columns.distinct, table)[block.columns]
+        starts, _, _ = assembly.arrange(block.rows, columns, block.height, len(table))
+        return ids.from_array(index.table), np.diff(starts)
+
+    def places(self, columns: Axis) -> Array:
+        return columns.find(self.columns.distinct)
+
+    def of(self, row_ids: ids.Ids, is_sent: bool) -> SeenRows:
+        index, block = self._pattern
+        return _within(block, index.find(row_ids))
+
+
+def _within(block: Block, rows: Array) -> SeenRows:
+    known = rows[rows >= 0]
+    return SeenRows(rows, [partial(load_chunk, block.cut(known.min(), known.max() + 1))] if len(known) else [])
+
+
+class SeenSoFar(NamedTuple):
+    """What a model knows that its rows have seen. It is never saved."""
+
+    fitted: Seen | None = None
+    later: tuple[Source, ...] = ()
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return (self.fitted, *self.later) if self.fitted else self.later
+
+    def including(self, more: Source) -> SeenSoFar:
+        return self._replace(later=(*self.later, more))
+
+
+def as_bits(marks: list[Marker], some: slice, height: int, width: int) -> Array:
+    """A bit for each entry of some rows, set if any source has it."""
+    bits = best.no_bits(height, width)
+    for mark in marks:
+        mark(bits, some)
+    return bits
+
+
+def row_batches(height: int, width: int) -> Iterator[slice]:
+    """Rows whose bits are held at a time."""
+    return slices(height, BITS // width)
+
+
+def slices(size: int, step: int) -> Iterator[slice]:
+    """At least one, of at least one."""
+    step = max(step, 1)
+    return (slice(start, start + step) for start in range(0, max(size, 1), step))
