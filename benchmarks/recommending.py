@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 import warnings
+from functools import partial
 
 import click
 import numpy as np
@@ -11,6 +12,7 @@ import scipy.sparse as sp
 
 import qmc_dask
 from qmc_dask import synthetic
+from qmc_dask.model.delivery import Destination
 
 from .biases import bias_rmse
 from .harness import (
@@ -138,6 +140,18 @@ def lists(data, peers, out):
 
 
 @main.command()
+@click.option("--size", type=click.Choice([10**7, 10**8]), default=10**8, show_default=True)
+@out_option
+def cost(size, out):
+    """What tastes add to a default fit of Netflix-shaped ratings from a store."""
+    qmc_dask.fit(netflix_shaped(10**6).data).recommend(0)
+    with tempfile.TemporaryDirectory() as folder:
+        data = netflix_shaped(size, f"{folder}/data").data
+        without, whole = (timed(qmc_dask.fit, data, path=Destination(None, recommends=x))[0] for x in (False, True))
+    report(out, "recommending-cost", [{"without_s": without, "with_s": whole, "added": whole / without - 1}])
+
+
+@main.command()
 @out_option
 def random(out):
     """Where rows meet columns at random: the mean true score of the listed entries, and NDCG."""
@@ -204,28 +218,31 @@ def _cmfrec(python, train, test, known):
 
 @main.command()
 @data_option
-@click.option("--size", type=click.Choice([10**7, 10**8]), default=10**7, show_default=True)
+@click.option("--size", type=click.Choice([10**7, 10**8]), default=10**8, show_default=True)
 @out_option
 def update(data, size, out):
-    """A quarter more ratings, by `update` and by a new fit. The generated ones lie in stores."""
+    """A quarter more ratings, by `update` and by a new fit: means over five draws, or one from generated stores."""
     lines = []
+    for name in SETS:
+        whole, test = read_split(data, name)
+        parts = (whole.sample(frac=0.2, random_state=seed) for seed in range(5))
+        lines.append({"data": name} | _updates(whole, [(whole.drop(new.index), new) for new in parts], test))
     with tempfile.TemporaryDirectory() as folder:
-        for name in [*SETS, "generated"]:
-            if name == "generated":
-                whole, test = netflix_shaped(size).data.split(0.02, paths=(f"{folder}/all", f"{folder}/test"))
-                old, new = whole.split(0.2, seed=1, paths=(f"{folder}/old", f"{folder}/new"))
-            else:
-                whole, test = read_split(data, name)
-                new = whole.sample(frac=0.2, random_state=0)
-                old = whole.drop(new.index)
-            model = qmc_dask.fit(old)
-            refitting, refitted = timed(qmc_dask.fit, whole)
-            seconds = median_time(lambda model=model, new=new: model.update(new), 3)
-            before, updated, best = (x.evaluate(test)["rmse"] for x in (model, model.update(new), refitted))
-            line = {"data": name, "before": before, "updated": updated, "refitted": best}
-            line |= {"share_of_gain": (before - updated) / (before - best), "seconds": seconds, "refit_s": refitting}
-            lines.append(line | {"share_of_time": seconds / refitting})
+        whole, test = netflix_shaped(size).data.split(0.02, paths=(f"{folder}/all", f"{folder}/test"))
+        parts = whole.split(0.2, seed=1, paths=(f"{folder}/old", f"{folder}/new"))
+        lines.append({"data": "generated"} | _updates(whole, [parts], test))
     report(out, "recommending-update", lines)
+
+
+def _updates(whole, parts, test):
+    found = []
+    for old, new in parts:
+        model = qmc_dask.fit(old)
+        seconds = median_time(partial(model.update, new), 3)
+        found.append([model.evaluate(test)["rmse"], model.update(new).evaluate(test)["rmse"], seconds])
+    (before, updated, seconds), (refitting, refitted) = np.mean(found, axis=0), timed(qmc_dask.fit, whole)
+    line = {"before": before, "updated": updated, "refitted": (best := refitted.evaluate(test)["rmse"])}
+    return line | {"share_of_gain": (before - updated) / (before - best), "seconds": seconds, "refit_s": refitting}
 
 
 if __name__ == "__main__":

@@ -101,6 +101,11 @@ class Block(NamedTuple):
         """The same rows with only these entries, given in rising order."""
         return self._with(self.first, np.searchsorted(entries, self.starts), self.columns[entries], entries)
 
+    def only_rows(self, is_kept: Array) -> Block:
+        """The marked rows, one after the other."""
+        taken = self.take(np.flatnonzero(np.repeat(is_kept, self.counts)))
+        return taken._replace(starts=np.append(0, self.counts[is_kept].cumsum()))
+
     def transposed(self, width: int) -> Block:
         """The same entries by column. Its `columns` count rows from this block's first."""
         starts, order = group(self.columns, width)

@@ -95,12 +95,14 @@ class Packed(NamedTuple):
 def sweep(
     block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Packed,
     steps: int = 1, over_relaxation: float = 1.0, with_scales: bool = False, with_noise_slopes: bool = False,
+    with_terms: bool = True,
 ) -> ColumnTerms:  # fmt: skip
     """Improve `rows` in place by so many steps each, `over_relaxation` times as long as the line search says.
 
-    Without `with_scales` the columns' scales are all 1, and the pass is spared fetching them.
+    Without `with_scales` the columns' scales are all 1, and the pass is spared fetching them. Without
+    `with_terms` the result has no lines.
     """
-    gradients = blank(columns.unpacked.means)
+    gradients = blank(columns.unpacked.means[: None if with_terms else 0])
     noise_slopes = np.zeros(len(gradients) if with_noise_slopes else 0, np.float32)
     scales = columns.scales if with_scales else columns.scales[:0]
     work = workspace(block.longest, np.float32)
@@ -131,7 +133,7 @@ def _sweep(
     block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Array, scales: Array,
     gradients: Array, noise_slopes: Array, work: Array, vectors: _Vectors, steps: int, over_relaxation: float,
 ) -> None:  # fmt: skip
-    used = len(prior.precision)
+    used, ahead = len(prior.precision), gradients if len(gradients) else columns  # The second is only prefetched.
     for d in range(used):
         vectors.prior_diagonal[d], vectors.is_free[d] = prior.precision[d, d], prior.precision[d, d] > 0
     for i in range(len(block.starts) - 1):
@@ -141,14 +143,14 @@ def _sweep(
             continue
         for d in range(used if len(prior.diagonals) else 0):
             prior.precision[d, d] = vectors.prior_diagonal[d] = prior.diagonals[i, d]
-        _look_ahead(block.columns[stop : stop + min(n, 16)], columns, gradients)
+        _look_ahead(block.columns[stop : stop + min(n, 16)], columns, ahead)
         from_row = 0.0  # Σ w s·v²: what the row's own variance adds to its expected squared residuals.
         for _ in range(steps):
             fill_edges(block, start, n, link, work)
             apply_scales(work, picks, rows.scales[i], scales)
             dots(work[SCORE], columns, picks, mean)
             differentiate(link, work, n)
-            _sum_over_entries(columns, gradients, picks, work, vectors)
+            _sum_over_entries(columns, ahead, picks, work, vectors)
             curvature, from_columns = _find_direction(prior.means[i], prior.precision, mean, variance, vectors)
 
             dots(work[SPARE], columns, picks, vectors.direction)
@@ -160,7 +162,8 @@ def _sweep(
             from_row = dot(variance, vectors.column_squares)
             if prior.scale_shape < np.inf:
                 rows.scales[i] = _next_scale(link, rows.scales[i], prior.scale_shape, work, n, from_row + from_columns)
-        _contribute(gradients, columns, picks, work, mean, variance, used + PINNED_IN_COLUMNS, vectors)
+        if len(gradients):
+            _contribute(gradients, columns, picks, work, mean, variance, used + PINNED_IN_COLUMNS, vectors)
         if len(noise_slopes):
             share = np.float32(from_row / n)
             for e in range(n):

@@ -21,7 +21,7 @@ from .ranking import ByChoice, ByRating, Choosing, Liking, Order
 from .seen import SeenSoFar, as_bits, row_batches
 
 ORDERS = ("both", "rating", "choice")
-FAR = 4  # Deviations by which a count stands out among even ones.
+FAR = 5  # Deviations by which the root of a count stands out among even ones.
 PRIOR_CHOOSERS = 2  # What a new column's features, or the lack of any, count for in its taste.
 
 
@@ -89,7 +89,7 @@ def _popularity(matrix: CompletedMatrix) -> Array:
     counts = matrix.columns.whole.counts[:-1].astype(float)
     met, n_rows = counts[counts > 0], len(matrix.rows)
     if not patterns.are_uneven(met, n_rows):
-        is_usual = (counts - met.mean()) ** 2 <= FAR**2 * patterns.chance_variance(met, n_rows) + 1
+        is_usual = abs(np.sqrt(counts) - np.sqrt(met.mean())) <= FAR / 2  # As for Poisson's counts.
         counts[is_usual & (counts > 0)] = met.mean()
     return np.where(counts > 0, counts, met.mean() if matrix.base.columns.prior.encoder else 0.5)
 

@@ -88,8 +88,8 @@ def posteriors(block: Block, factors: Factors, known: Array, features: Array | N
         precision = _inverse(new.covariance + np.diag(new.more_variances(share, features is not None)))
         row_prior = RowPrior(start.means, pad(precision, np.float32), prior.scale_shape)
         for wider in annealing(link):
-            sweep(some, wider, rows, row_prior, packed, steps // 4)
-        sweep(some, link, rows, row_prior, packed, steps, with_scales=has_scales)
+            sweep(some, wider, rows, row_prior, packed, steps // 4, with_terms=False)
+        sweep(some, link, rows, row_prior, packed, steps, with_scales=has_scales, with_terms=False)
     rows = rows.magnified(own)
     return Side(rows.means, rows.variances, rows.scales, with_unknown(block.counts), prior)
 

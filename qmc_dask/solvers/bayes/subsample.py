@@ -95,8 +95,7 @@ def _with_some_rows(problem: Problem, share: float) -> Problem:
 def _some_rows(block: Block, share: float, seed: int) -> Block:
     """They do not depend on how the rows are cut into blocks."""
     is_taken = normals(seed, block.first, block.height, 1)[:, 0] < NormalDist().inv_cdf(min(share, 1 - 1e-12))
-    taken = block.take(np.flatnonzero(np.repeat(is_taken, block.counts)))
-    return taken._replace(starts=np.append(0, block.counts[is_taken].cumsum()))
+    return block.only_rows(is_taken)
 
 
 def _folded(block: Block, sampled: Factors) -> Posterior:
