@@ -147,8 +147,11 @@ def cost(size, out):
     qmc_dask.fit(netflix_shaped(10**6).data).recommend(0)
     with tempfile.TemporaryDirectory() as folder:
         data = netflix_shaped(size, f"{folder}/data").data
-        without, whole = (timed(qmc_dask.fit, data, path=Destination(None, recommends=x))[0] for x in (False, True))
-    report(out, "recommending-cost", [{"without_s": without, "with_s": whole, "added": whole / without - 1}])
+        fits = [timed(qmc_dask.fit, data, path=Destination(None, recommends=x)) for x in (False, True)]
+    # The iterations are the same in both, so leaving them out removes most of the noise.
+    without, whole = (seconds - model.history[-1]["seconds"] for seconds, model in fits)
+    line = {"fit_s": fits[1][0] - (whole - without), "tastes_s": whole - without}
+    report(out, "recommending-cost", [line | {"added": line["tastes_s"] / line["fit_s"]}])
 
 
 @main.command()

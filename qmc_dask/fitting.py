@@ -26,9 +26,9 @@ from qmc_dask.likelihoods.gaussian import Gaussian
 from qmc_dask.model import clicks, warm_starts
 from qmc_dask.model.delivery import Destination
 from qmc_dask.model.features import Descriptions
-from qmc_dask.model.model import Model
+from qmc_dask.model.model import Model, extended
 from qmc_dask.model.schema import Contents
-from qmc_dask.model.seen import Seen, SeenSoFar
+from qmc_dask.model.seen import Seen
 from qmc_dask.model.selection import Trials
 from qmc_dask.model.validation import Validation
 from qmc_dask.parallel.choice import choose_runner
@@ -233,9 +233,9 @@ def _warn_of_idle(options: dict[str, Any]) -> None:
 
 
 def _finished(contents: Contents, data: Observations, described: Descriptions, destination: Destination) -> Model:
-    model = Model.of(contents, SeenSoFar(Seen(data)))
+    model = Model.of(contents, Seen(data))
     if any(described):
-        model = model._including(model.matrix, described, model.seen, None)
+        model = extended(model, model.matrix, described, model.seen, None)
         if destination.path:
             Setbacks().outlast(partial(model.save, destination.path, force=destination.force))
     return model

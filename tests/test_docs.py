@@ -24,6 +24,7 @@ SCHEDULER = "tcp://127.0.0.1:8786"
 def test_examples(page, cli, tmp_path, request):
     ratings = synthetic.quantized(60, 20, 2, p=0.7).data.to_frame().set_axis(["user", "item", "rating"], axis=1)
     ratings.to_csv("ratings.csv", index=False)
+    ratings[:20].assign(user=99).to_csv("today.csv", index=False)
     survey = ratings.pivot(index="user", columns="item", values="rating").add_prefix("q").rename_axis("id")
     survey.assign(age=range(20, 140, 2), mood=["low", "fair", None, "high"] * 15).to_csv("survey.csv")
     text, names = page.read_text(), {}

@@ -100,18 +100,18 @@ def _first_takers(found: Iterator[Source], names: set[str]) -> tuple[list[Source
 
 def _items(data: Any) -> list[Any]:
     """The inputs in a list of them, however it is nested. A tuple of arrays is one input."""
-    if isinstance(data, list) or (isinstance(data, tuple) and _lists_inputs(data)):
+    if isinstance(data, list) or (isinstance(data, tuple) and lists_inputs(data)):
         return [item for part in data for item in _items(part)]
     return [data]
 
 
-def _lists_inputs(data: Any) -> bool:
+def lists_inputs(data: Any) -> bool:
     return bool(data) and all(is_location(x) or isinstance(x, Observations) for x in data)
 
 
 def _sources(data: Any, options: Options, tasks: int) -> Iterator[Source]:
     library = type(data).__module__.partition(".")[0]
-    if isinstance(data, list | tuple) and _lists_inputs(data):
+    if isinstance(data, list | tuple) and lists_inputs(data):
         for item in data:
             yield from _sources(item, options, -(-tasks // len(data)))
     elif is_stored(data):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qmc_dask.factors import Side
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Forecast
 from qmc_dask.solvers.additive import Additive
@@ -21,11 +22,16 @@ class Baseline(NamedTuple):
 
     additive: Additive | None
     mean: float
+    unknown_row: Side
 
     @classmethod
     def of(cls, matrix: CompletedMatrix, mean: float) -> Baseline:
         sides = matrix.base.rows, matrix.base.columns
-        return cls(None if matrix.scales else Additive.of(*map(summaries.moments, sides)), mean)
+        return cls(
+            None if matrix.scales else Additive.of(*map(summaries.moments, sides)),
+            mean,
+            matrix.rows.pick(np.empty(0, int)),
+        )
 
     def residuals(self, batch: Entries, observed: Array, own: Forecast) -> Array:
         """Given the model's own forecast of these entries."""
@@ -42,7 +48,9 @@ class Baseline(NamedTuple):
     def _stand_in(self, batch: Entries, own: Forecast) -> Forecast:
         factors, additive, ones = batch.factors, self.additive, np.ones(len(batch.rows))
         if additive is None:
-            return batch._replace(rows=np.full(len(ones), -1)).forecast()
+            return batch._replace(
+                factors=factors._replace(rows=self.unknown_row), rows=np.full(len(ones), -1)
+            ).forecast()
         scores = additive.scores(factors.rows.means, factors.columns.means, batch.rows, batch.columns) + factors.offset
         inverse_noise = factors.link.predictive_inverse_noise(ones, additive.variance * ones)
         return replace(own, scores=scores, inverse_noise=inverse_noise)

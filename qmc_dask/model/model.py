@@ -1,8 +1,8 @@
 """The fitted model, the same for every solver. It needs no cluster and no training data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 lazy import pandas as pd
 
 from qmc_dask.data import ids
-from qmc_dask.data.cells import Coded
 from qmc_dask.data.observations import COPYING
 from qmc_dask.data.triples import join
 from qmc_dask.errors import InputError
@@ -32,7 +31,7 @@ from . import fold_in as folding
 from . import outliers as outlying
 from . import predict as predicting
 from . import recommend as recommending
-from .catalogue import Catalogue
+from .catalogue import Catalogue, Choosers
 from .facts import Facts
 from .features import Descriptions
 from .matrix import CompletedMatrix, Entries
@@ -52,12 +51,12 @@ class Model(Facts):
     """
 
     catalogue: Catalogue
-    seen: SeenSoFar = field(default_factory=SeenSoFar)
+    seen: SeenSoFar
 
     @classmethod
-    def of(cls, contents: Contents, seen: SeenSoFar = SeenSoFar()) -> Model:  # noqa: B008
+    def of(cls, contents: Contents, fitted: Seen | None = None) -> Model:
         matrix, description, tastes = contents
-        return cls(matrix, description, Catalogue(matrix, description.settings["mean"], tastes), seen)
+        return cls(matrix, description, Catalogue(matrix, description.settings["mean"], tastes), SeenSoFar(fitted))
 
     def latent(self, rows: Any, columns: Any) -> Array:
         """(n,) entries of the completed low-rank matrix."""
@@ -232,14 +231,14 @@ class Model(Facts):
         """
         described = Descriptions.read(self.matrix, row_features, column_features)
         if data is None and any(described):
-            return self._including(self.matrix, described, self.seen, None)
+            return extended(self, self.matrix, described, self.seen, None)
         pieces = [] if data is None else list(readers.stream(data, self.matrix.reading(options), Runner()))
         if not sum(piece.size for piece in pieces):
             raise InputError("There are no observations to fold in.")
         triples = join(pieces)
         matrix = folding.extend(self.matrix, triples, described, self.settings["mean_weight"])
-        return self._including(
-            matrix, described, self.seen.including(Folded(triples)), partial(folding.choosers, triples)
+        return extended(
+            self, matrix, described, self.seen.including(Folded(triples)), partial(folding.choosers, triples)
         )
 
     def update(
@@ -261,7 +260,7 @@ class Model(Facts):
         check_cluster(runner, *readers.stores_in(new))
         with serial_blas():
             matrix = updating.update(self.matrix, new, described, self.settings["mean_weight"], runner)
-        return self._including(matrix, described, self.seen.including(Seen(new)), partial(updating.choosers, new))
+        return extended(self, matrix, described, self.seen.including(Seen(new)), partial(updating.choosers, new))
 
     def save(self, path: Location, *, force: bool = False) -> None:
         """Write the model to a Zarr group. With `force`, replace an older model there."""
@@ -280,13 +279,6 @@ class Model(Facts):
             rows.tall_ids, columns.tall_ids, matrix.factors, matrix.levels, self.description, self.catalogue.tastes
         )
         return values, meta | {"mixed_ids": [rows.is_mixed, columns.is_mixed]}
-
-    def _including(
-        self, matrix: CompletedMatrix, described: Descriptions, seen: SeenSoFar,
-        choosers: Callable[..., tuple[Coded, Array]] | None,
-    ) -> Model:  # fmt: skip
-        matrix = described.applied_to(matrix)
-        return Model(matrix, self.description, self.catalogue.after(matrix, described.columns, seen, choosers), seen)
 
     def _runner(self, client: Any, *data: Any) -> Runner:
         """Workers must see any stores, and this model if it is too large to send."""
@@ -309,6 +301,14 @@ class Model(Facts):
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         """Its arrays cannot be changed, so a copy shares them, and still knows what was seen."""
         return replace(self, description=deepcopy(self.description))
+
+
+def extended(
+    model: Model, matrix: CompletedMatrix, described: Descriptions, seen: SeenSoFar, choosers: Choosers | None
+) -> Model:
+    """With a matrix that was made from its own, and with the ids that have only features."""
+    matrix = described.applied_to(matrix)
+    return Model(matrix, model.description, model.catalogue.after(matrix, described.columns, seen, choosers), seen)
 
 
 def load(path: Location, *, in_memory: bool = False) -> Model:

@@ -8,7 +8,7 @@ import numpy as np
 
 from qmc_dask.data import ids
 from qmc_dask.errors import InputError
-from qmc_dask.ingestion.pipeline import as_pattern, without_options
+from qmc_dask.ingestion.pipeline import without_options
 from qmc_dask.kernels import best
 from qmc_dask.kernels.vectors import Array, pad
 from qmc_dask.parallel.records import join_rows
@@ -19,7 +19,7 @@ from .catalogue import Catalogue
 from .matrix import CompletedMatrix, Entries
 from .ranking import Order
 from .results import Deliver
-from .seen import BITS, Seen, SeenRows, SeenSoFar, Source, as_bits, row_batches, slices
+from .seen import BITS, SeenRows, SeenSoFar, Source, as_bits, row_batches, slices, sources_in
 
 RESULTS, BATCHES = 2**18, 64  # In one task, at most.
 ON_CLUSTER = 4  # The factor on both where tasks cost more.
@@ -164,7 +164,7 @@ def sources_of_seen(
         return ()
     if seen is not None:
         with without_options():
-            return Seen.of_data(as_pattern(seen, runner)), *so_far.later
+            return *sources_in(seen, runner), *so_far.later
     if not so_far.fitted and ((positions >= 0) & (positions < len(matrix.rows.root))).any():
         raise InputError(
             "A saved model holds no observations, so it cannot tell what each row has seen. Give the data as seen= "

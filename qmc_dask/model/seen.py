@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,9 +13,14 @@ from qmc_dask.data.chunks import load_chunk
 from qmc_dask.data.index import Index
 from qmc_dask.data.observations import Observations
 from qmc_dask.data.triples import Triples
+from qmc_dask.data.triples import join as join_triples
+from qmc_dask.ingestion import readers
+from qmc_dask.ingestion.options import Options
+from qmc_dask.ingestion.pipeline import as_pattern
 from qmc_dask.kernels import assembly, best
 from qmc_dask.kernels.block import Block, group, join
 from qmc_dask.kernels.vectors import Array
+from qmc_dask.parallel.runners import Runner
 
 from .axes import Axis
 
@@ -51,13 +56,6 @@ class Seen:
         self._load = lru_cache(4)(lambda k: load_chunk(data.chunks[k]))
         self.places = lru_cache(1)(lambda columns: columns.find(ids.from_array(data.column_ids)))
 
-    @staticmethod
-    def of_data(data: Observations) -> Seen:
-        """The same one each time, for those who serve one row after another."""
-        if data not in _KEPT:
-            _KEPT[data] = Seen(replace(data))  # A copy, or the value would keep its own key alive.
-        return _KEPT[data]
-
     @cached_property
     def _by_row(self) -> Block:
         blocks = (load_chunk(chunk) for chunk in self.data.chunks)
@@ -83,7 +81,7 @@ _KEPT = WeakKeyDictionary[Observations, Seen]()
 
 
 class Folded:
-    """What was folded in counts as seen too. It is sorted only if someone asks for recommendations."""
+    """Entries in memory, such as those that were folded in. They are sorted only if someone asks for recommendations."""
 
     def __init__(self, triples: Triples) -> None:
         self.rows, self.columns = triples.rows, triples.columns
@@ -109,6 +107,18 @@ class Folded:
     def of(self, row_ids: ids.Ids, is_sent: bool) -> SeenRows:
         index, block = self._pattern
         return _within(block, index.find(row_ids))
+
+
+def sources_in(seen: Any, runner: Runner) -> tuple[Source, ...]:
+    """Those who serve one row after another give a few arrays each time, or else the same observations again."""
+    if isinstance(seen, tuple) and not readers.lists_inputs(seen):
+        pieces = list(readers.stream(seen, Options(as_is=True, pairs=True), Runner()))
+        return (Folded(join_triples(pieces)),) if pieces else ()
+    if not isinstance(seen, Observations):
+        return (Seen(as_pattern(seen, runner)),)
+    if seen not in _KEPT:
+        _KEPT[seen] = Seen(replace(seen))  # A copy, or the value would keep its own key alive.
+    return (_KEPT[seen],)
 
 
 def _within(block: Block, rows: Array) -> SeenRows:
