@@ -18,7 +18,8 @@ from qmc_dask import InputError, ingest
 from qmc_dask.ingestion import text
 from qmc_dask.ingestion.layout.header_rules import RULES
 from qmc_dask.ingestion.layout.heads import Head
-from qmc_dask.ingestion.pipeline import as_pattern
+from qmc_dask.ingestion.pipeline import read_for
+from qmc_dask.parallel.runners import Runner
 
 LINES = [(1, 31, 4), (1, 52, 3.5), (7, 31, 2), (7, 600, 5), (12, 52, 1), (12, 600, 4)]
 CLEAN = {(str(row), str(column)): value for row, column, value in LINES}
@@ -151,7 +152,7 @@ def read_pairs(tmp_path):
 
     def run(content):
         (tmp_path / "pairs.csv").write_text(content)
-        return as_pattern(tmp_path / "pairs.csv")
+        return read_for(Runner(), tmp_path / "pairs.csv", qmc_dask.Options(as_is=True, pairs=True), None)
 
     return run
 

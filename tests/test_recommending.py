@@ -265,6 +265,15 @@ def test_features_tell_who_would_click():
         lambda x: x.to_excel("f.xlsx") or "f.xlsx",
         lambda x: x.assign(genres=x["genres"].str.split("|"), title=[f"Film{k}" for k in x.index]),
         lambda x: x.set_axis(x.index.astype(str)),
+        lambda x: x.rename_axis("sku")[::-1].reset_index(),
+        lambda x: x.rename_axis("sku")[::-1].reset_index().to_csv("f.csv") or "f.csv",
+        lambda x: x[::-1].to_parquet("f.parquet") or "f.parquet",
+        lambda x: x.assign(genres=x["genres"].str.split("|")).to_csv("f.csv") or "f.csv",
+        lambda x: x.assign(year=pd.to_datetime(x["year"] * 1e8, unit="s").dt.round("s")).to_csv("f.csv") or "f.csv",
+        lambda x: x.assign(budget=(1000 * x["budget"] + 5000).map("${:,.2f}".format)),
+        lambda x: x.assign(
+            budget=(1000 * x["budget"] + 1500).map("{:_.2f}".format).str.replace(".", ",").str.replace("_", ".")
+        ),
     ],
 )
 def test_features_as_they_are_saved(featured, cli, save):
@@ -274,12 +283,40 @@ def test_features_as_they_are_saved(featured, cli, save):
     np.testing.assert_allclose(other.predict(*pairs), model.predict(*pairs), atol=5e-3)
 
 
+def test_later_features_are_read_as_the_first_were(featured):
+    _, train, withheld, features = featured
+    codes = pd.DataFrame({"sku": features.index, "zone": np.where(features["year"] > 0, "01", "02")})[::-1]
+    model = fit(train, column_features=codes.astype({"zone": "category"}), **FAST)
+    later = model.fold_in(column_features=codes.assign(sku=codes["sku"] + 1000))
+    np.testing.assert_allclose(later.predict(0, withheld["column"] + 1000), model.predict(0, withheld["column"]))
+    assert np.ptp(model.predict(0, withheld["column"])) > 0.01
+
+
+def test_what_was_seen_is_read_as_the_fit_read_it():
+    train, _ = in_groups()
+    matrix = train.pivot(index="row", columns="column", values="value").fillna(0).to_numpy()
+    for model in (fit(matrix, clicks=True), fit(matrix, missing=0, **FAST)):
+        pd.testing.assert_frame_equal(model.recommend(1, seen=matrix), model.recommend(1))
+    with pytest.warns(UserWarning, match="hardly any known column"):
+        model.recommend(1, seen=train.assign(column=train["column"] + 1000))
+    with pytest.warns(UserWarning, match="none of these rows"):
+        model.recommend(1, seen=train[train["row"] > 1])
+    with pytest.raises(InputError, match=r"seen=\(rows, columns\)"):
+        model.recommend(1, seen=[3, 7])
+
+
+def test_a_first_click_that_sounds_like_a_header_is_kept(read):
+    assert len(read("alice,book\nbob,film\nalice,film\n")) == 3
+
+
 def test_faulty_features_are_refused(featured):
     model, train, _, features = featured
     for faulty, message in [
         (features.set_axis(features.index + 5000), "No id in the column features"),
         (pd.concat([features, features[:1]]), "0 has several lines"),
         (features.assign(year=1, length=2, budget=3, genres="all"), "no number that varies"),
+        (features.rename(index={199: "Total"}), "summary of the other lines"),
+        (features.assign(item=features.index[::-1])[::-1], "could be the index or the column"),
         (features.to_numpy(), "Give a pandas frame"),
     ]:
         with pytest.raises(InputError, match=message):

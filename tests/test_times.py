@@ -18,6 +18,10 @@ LATER_FIRST = [
     ("2024-02-01", "2024-01-31"),
     ("2024/02/01 09:00", "2024/01/31 10:00"),
     ("2024-02-01T09:00:00.5", "2024-02-01T09:00:00.25"),
+    ("2024-10-1", "2024-9-30"),
+    ("2024/10/1", "2024/9/30"),
+    ("2024-02-01 09:00:00 UTC", "2024-02-01 08:00:00 UTC"),
+    ("2999-12-31", "2024-01-31"),
     ("2024-02-01T09:00:00Z", "2024-02-01T10:00:00+02:00"),
 ]
 
@@ -55,6 +59,22 @@ def test_typed_times(kind, tmp_path):
         assert ingest(source).to_frame()["value"].tolist() == [5, 4]
 
 
+def test_an_impossible_date_spoils_only_itself(read):
+    text = "user,item,rating,date\n1,7,5,2024-05-01\n1,7,1,2024-01-01\n2,8,3,2024-02-30\n"
+    assert read(text).to_frame()["value"].tolist() == [5, 3]
+    with pytest.raises(InputError, match="line 4: the time '2024-02-30'"):
+        read(text, time="date")
+
+
+def test_ids_that_come_after_the_cut_count_as_unknown():
+    frame = log(3000, 60, 40, seed=0)
+    frame.loc[frame["row"] < 5, "time"] += 10**6
+    train, test = ingest(frame, as_is=True).split(0.2, by="time")
+    found = fit(train, solver="variational", rank=2, max_iter=3).evaluate(test)
+    assert found["n_unknown"] == (test.to_frame()["row"] < 5).sum() > 0
+    assert {"rmse_known", "rmse_unknown"} <= found.keys()
+
+
 def test_the_netflix_layout_has_times(read):
     data = read("17:\n1,5,2005-03-02\n2,4,2004-01-01\n1,3,2003-03-02\n")
     assert data.to_frame()["value"].tolist() == [5, 4]
@@ -62,11 +82,13 @@ def test_the_netflix_layout_has_times(read):
 
 def test_what_is_no_time_is_ignored_unless_it_is_named(read):
     text = "user,item,rating,date\n1,7,5,02/01/2024\n2,8,4,\n1,7,3,01/01/2024\n"
-    assert read(text).to_frame()["value"].tolist() == [3, 4]
+    with pytest.warns(UserWarning, match="last line was kept, since 'date' holds no Unix times"):
+        data = read(text)
+    assert data.to_frame()["value"].tolist() == [3, 4]
     with pytest.raises(InputError, match=r"line 2: the time '02/01/2024' is no number, and no date"):
         read(text, time="date")
     with pytest.raises(InputError, match="no times"):
-        read(text).split(by="time")
+        data.split(by="time")
     assert read("user,item,rating,wave\n1,7,5,2\n2,8,4,\n1,7,3,1\n", time="wave").to_frame()["value"].tolist() == [5, 4]
 
 

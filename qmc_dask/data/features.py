@@ -24,6 +24,7 @@ class Words(NamedTuple):
 
 class FeatureTable(NamedTuple):
     ids: Ids  # All different.
+    key: str | None  # The column that held them, if it was not the index.
     columns: dict[str, np.ndarray | Words]  # Numbers are NaN where they are blank.
 
 
@@ -37,20 +38,18 @@ class Feature(NamedTuple):
     ends: tuple[float, float] = (0.0, 1.0)
 
     def of(self, cells: np.ndarray | Words, height: int) -> np.ndarray:
-        if isinstance(cells, Words) and self.word is None:
-            if len(cells.words):
-                raise InputError(f"The feature {self.column!r} was a number, but here it holds {cells.words[0]!r}.")
-            return np.zeros(height)
-        if self.word is None:
+        if not isinstance(cells, Words):
             return np.nan_to_num((np.clip(cells, *self.ends) - self.centre) / self.unit)
-        words = cells if isinstance(cells, Words) else _as_words(cells)
-        return np.isin(np.arange(height), words.lines[words.words == self.word], kind="table") - self.centre
+        if self.word is None:
+            raise InputError(f"The feature {self.column!r} was a number, but here it holds words or categories.")
+        return np.isin(np.arange(height), cells.lines[cells.words == self.word], kind="table") - self.centre
 
 
 class Encoder(NamedTuple):
     """Features are zero for an id of which nothing is known."""
 
     features: tuple[Feature, ...]
+    key: str | None
 
     @classmethod
     def learn(cls, table: FeatureTable, weights: np.ndarray) -> Encoder:
@@ -63,7 +62,7 @@ class Encoder(NamedTuple):
                 numbers.append(feature)
         if len(numbers) > MOST_FEATURES:
             raise InputError(f"{len(numbers):,} features are numbers, and the limit is {MOST_FEATURES}.")
-        return cls((*numbers, *(word for word, _ in words.most_common(MOST_FEATURES - len(numbers)))))
+        return cls((*numbers, *(word for word, _ in words.most_common(MOST_FEATURES - len(numbers)))), table.key)
 
     def encode(self, table: FeatureTable) -> np.ndarray:
         if absent := [x.column for x in self.features if x.column not in table.columns]:
@@ -78,12 +77,12 @@ class Encoder(NamedTuple):
         names = dict.fromkeys(x.column for x in self.features)
         return [f"{name} ({counted(words[name], 'word')})" if words[name] else name for name in names]
 
-    def to_json(self) -> list[Any]:
-        return [list(feature) for feature in self.features]
+    def to_json(self) -> dict[str, Any]:
+        return {"key": self.key, "features": [list(feature) for feature in self.features]}
 
     @classmethod
-    def from_json(cls, listed: list[Any]) -> Encoder:
-        return cls(tuple(Feature(*fields, tuple(ends)) for *fields, ends in listed))  # type: ignore[call-arg]
+    def from_json(cls, stored: dict[str, Any]) -> Encoder:
+        return cls(tuple(map(Feature._make, stored["features"])), stored["key"])
 
 
 def _number(name: str, cells: np.ndarray, weights: np.ndarray) -> Feature | None:
@@ -102,9 +101,3 @@ def _words(name: str, cells: Words, weights: np.ndarray) -> dict[Feature, int]:
     words, usable = np.unique(cells.words), (counts > 1) & (counts < np.count_nonzero(weights))
     shares = totals[usable] / weights.sum()
     return {Feature(name, w, float(x)): int(n) for w, x, n in zip(words[usable], shares, counts[usable], strict=True)}
-
-
-def _as_words(numbers: np.ndarray) -> Words:
-    """In a later table, all of a column's words may happen to be numbers."""
-    lines = np.flatnonzero(np.isfinite(numbers))
-    return Words(lines, np.array([f"{x:.15g}" for x in numbers[lines]], object))

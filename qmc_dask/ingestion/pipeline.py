@@ -110,6 +110,8 @@ def read(
         locations.remove(spill.folder)
     duplicates = found.size - len(data)
     guesses.check_duplicates(found.sources, found.size, duplicates)
+    if not (options.pairs or data.labels.levels.are_clicks):
+        guesses.warn_of_unread_times(found.sources, duplicates)
     data = publish(data, draft, {"duplicates": duplicates, "missing": found.missing, "source": found.describe()})
     say(
         f"{found.describe()}\n{len(data):,} observations in {data.n_rows:,} × {data.n_columns:,}; "
@@ -132,13 +134,6 @@ def as_observations(
     if readers.is_stored(data) and not options:
         return data if isinstance(data, Observations) else Observations.open(data)
     return read_for(runner or Runner(), data, readers.options_for(data, **options), progress)
-
-
-def as_pattern(data: Any, runner: Runner | None = None) -> Observations:
-    """As `as_observations`, for data of which only the pairs matter."""
-    if readers.is_stored(data):
-        return as_observations(data)
-    return read_for(runner or Runner(), data, Options(as_is=True, pairs=True), None)
 
 
 def read_for(runner: Runner, source: Any, options: Options, progress: bool | None) -> Observations:

@@ -75,6 +75,10 @@ class Axis:
         found = self.index.find(wanted)
         return found if self.parent is None else np.where(found < 0, self.parent.find(wanted), found + self.start)
 
+    def knows(self, positions: Array) -> Array:
+        """Whether anything was learned of each. A split keeps ids that have no entries, and features may serve them."""
+        return positions >= 0 if self.root.side.prior.encoder else self.lines("counts", positions) > 0
+
     def view(self, positions: Array) -> tuple[Side, Array]:
         """A side that holds these positions, and where it holds them."""
         if self.parent is None or len(positions) > len(self) or self.root.side.is_lazy:

@@ -29,7 +29,7 @@ def means(matrix: CompletedMatrix, mean: float, data: Any, options: dict[str, An
         errors = reduce(add, pieces, Errors())
     if not errors.n:
         raise InputError("There are no observations to evaluate.")
-    warn_if_mostly_unknown(errors.n_unknown, errors.n)
+    warn_if_mostly_unknown(errors.n_foreign, errors.n)
     return errors.means(matrix.levels) | errors.comparisons()
 
 
@@ -48,5 +48,8 @@ def _checked_for_strays(
 
 
 def _errors_of(matrix: CompletedMatrix, baseline: Baseline, triples: Triples) -> Errors:
-    entries, known = matrix.locate(triples.rows, triples.columns)
-    return Errors.of(entries, matrix.observed(triples.values), triples.weights, known, baseline)
+    entries, has_ids = matrix.locate(triples.rows, triples.columns)
+    sides = (matrix.rows, triples.rows), (matrix.columns, triples.columns)
+    rows, columns = (axis.knows(axis.find(side.distinct))[side.codes] for axis, side in sides)
+    errors = Errors.of(entries, matrix.observed(triples.values), triples.weights, rows & columns, baseline)
+    return errors._replace(n_foreign=triples.size - int(has_ids.sum()))

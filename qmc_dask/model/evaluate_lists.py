@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qmc_dask.data import ids
 from qmc_dask.data.triples import Triples, join
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion import readers
@@ -58,7 +59,7 @@ def evaluate(
     wanted = Folded(triples)
     table, counts = wanted.rows_and_counts
     positions = matrix.rows.find(table)
-    sources = sources_of_seen(matrix, so_far, request.seen, positions, runner)
+    sources = sources_of_seen(matrix, so_far, request.seen, ids.to_array(table), runner)
     search, places = Search.of(matrix, catalogue, request, sources), wanted.places(matrix.columns)
 
     def job(some: slice) -> tuple[Any, ...]:
@@ -77,7 +78,7 @@ def evaluate(
         "baseline_ndcg": popular.ndcg.mean(),
         "baseline_recall": popular.recall.mean(),
     }
-    is_known = matrix.rows.lines("counts", positions) > 0
+    is_known = matrix.rows.knows(positions)
     parts = {"ndcg_known": own.ndcg[is_known], "ndcg_unknown": own.ndcg[~is_known]}
     return {name: float(x) for name, x in (means | {name: x.mean() for name, x in parts.items() if len(x)}).items()}
 

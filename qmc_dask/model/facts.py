@@ -123,6 +123,8 @@ class Facts(Summarised):
         for name, side in [("row", self.matrix.base.rows), ("column", self.matrix.base.columns)]:
             if encoder := side.prior.encoder:
                 size[f"{name}_features"] = encoder.summary()
+        if updates := self.settings.get("updates"):
+            size["entries_in_updates"] = updates
         if not self.matrix.has_values:
             return size
         return (

@@ -1,5 +1,7 @@
 """The features that the user gives of rows and of columns, as numbers beside their ids."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ from qmc_dask.data.features import Encoder
 from qmc_dask.data.index import Index
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
-from qmc_dask.factors import Factors, Side, likeness_to_unknown
+from qmc_dask.factors import Factors, likeness_to_unknown
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.solvers.bayes.new_rows import NewRowPrior
@@ -48,7 +50,7 @@ class Descriptions(NamedTuple):
     @classmethod
     def read(cls, matrix: CompletedMatrix, row_features: Any, column_features: Any) -> Descriptions:
         """As the model's own were read."""
-        return cls(_read(row_features, "row", matrix.base.rows), _read(column_features, "column", matrix.base.columns))
+        return cls(_read(row_features, "row", matrix.rows), _read(column_features, "column", matrix.columns))
 
     def of(self, data: Observations) -> tuple[Array | None, Array | None]:
         """For the longer side, and the shorter."""
@@ -76,8 +78,9 @@ class Descriptions(NamedTuple):
 def _learned(source: Any, role: str, names: Array, counts: Array) -> Described | None:
     if source is None:
         return None
-    table = read_features(source, role)
-    found = Index(names).find(table.ids)
+    index = Index(names)
+    table = read_features(source, role, partial(_count_known, index.find), None)
+    found = index.find(table.ids)
     if not (weights := np.where(found < 0, 0, likeness_to_unknown(counts)[found])).any():
         raise InputError(
             f"No id in the {role} features is among the data's {role}s, such as {names[0]}. A frame is indexed by id, "
@@ -88,13 +91,17 @@ def _learned(source: Any, role: str, names: Array, counts: Array) -> Described |
     return Described(Index(ids.to_array(table.ids)), encoder.encode(table), encoder)
 
 
-def _read(source: Any, role: str, side: Side) -> Described | None:
+def _read(source: Any, role: str, axis: Axis) -> Described | None:
     if source is None:
         return None
-    if not (encoder := side.prior.encoder):
+    if not (encoder := axis.root.side.prior.encoder):
         raise InputError(f"The model was fitted without {role} features, so it cannot use any. Fit it with them.")
-    table = read_features(source, role)
+    table = read_features(source, role, partial(_count_known, axis.find), encoder)
     return Described(Index(ids.to_array(table.ids)), encoder.encode(table), encoder) if len(table.ids) else None
+
+
+def _count_known(find: Callable[[ids.Ids], Array], wanted: ids.Ids) -> int:
+    return int(np.count_nonzero(find(wanted) >= 0))
 
 
 def _applied(described: Described | None, axis: Axis) -> Axis:

@@ -172,6 +172,7 @@ class CompletedMatrix:
         if not given:
             return self._reading
         options, own = Options.from_keywords(given), self._reading
+        self.check_takes(options.has_intervals)
         if options.clicks and self.has_values:
             raise InputError("This model was fitted to values, so it cannot take clicks.")
         if options.declared and (self.levels or options.declared.are_words) and _spelled(options) != _spelled(own):

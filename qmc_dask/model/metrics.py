@@ -20,6 +20,7 @@ CELLS = 2**20  # Probabilities that are held at a time.
 class Errors(NamedTuple):
     n: int = 0
     n_unknown: int = 0
+    n_foreign: int = 0  # Those of them with an id that the model does not even list.
     weight: float = 0.0  # The rest are weighted sums.
     squared: float = 0.0
     absolute: float = 0.0

@@ -260,7 +260,9 @@ class Model(Facts):
         check_cluster(runner, *readers.stores_in(new))
         with serial_blas():
             matrix = updating.update(self.matrix, new, described, self.settings["mean_weight"], runner)
-        return extended(self, matrix, described, self.seen.including(Seen(new)), partial(updating.choosers, new))
+        settings = self.settings | {"updates": [*self.settings.get("updates", []), len(new)]}
+        noted = replace(self, description=self.description._replace(settings=settings))
+        return extended(noted, matrix, described, self.seen.including(Seen(new)), partial(updating.choosers, new))
 
     def save(self, path: Location, *, force: bool = False) -> None:
         """Write the model to a Zarr group. With `force`, replace an older model there."""

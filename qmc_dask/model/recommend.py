@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qmc_dask.data import ids
 from qmc_dask.errors import InputError
+from qmc_dask.factors import Tall
 from qmc_dask.ingestion.pipeline import without_options
 from qmc_dask.kernels import best
 from qmc_dask.kernels.vectors import Array, pad
@@ -22,6 +24,7 @@ from .results import Deliver
 from .seen import BITS, SeenRows, SeenSoFar, Source, as_bits, row_batches, slices, sources_in
 
 RESULTS, BATCHES = 2**18, 64  # In one task, at most.
+CHECKED = 10_000  # Rows.
 ON_CLUSTER = 4  # The factor on both where tasks cost more.
 
 
@@ -77,9 +80,8 @@ def recommend(
     matrix.check_shares_a_scale("recommend")
     is_all = request.rows is None
     names = matrix.rows.tall_ids if is_all else _names(request.rows)
-    # For the checks, the first row can stand for all.
-    found = np.zeros(1, int) if is_all else matrix.rows.find(ids.from_array(names))
-    sources = sources_of_seen(matrix, so_far, request.seen, found, runner)
+    found = np.empty(0, int) if is_all else matrix.rows.find(ids.from_array(names))
+    sources = sources_of_seen(matrix, so_far, request.seen, names, runner)
     search = Search.of(matrix, catalogue, request, sources)
     if matrix.has_values and (found < 0).any():
         warnings.warn(
@@ -115,7 +117,7 @@ def choice_vectors(
 ) -> tuple[Array, Array]:
     """These rows' ids, and their histories."""
     names, choosing, width = matrix.rows.ids if rows is None else _names(rows), catalogue.choosing, len(matrix.columns)
-    sources = sources_of_seen(matrix, so_far, seen, matrix.rows.find(ids.from_array(names)), Runner())
+    sources = sources_of_seen(matrix, so_far, seen, names, Runner())
 
     def histories(some: slice) -> Array:
         marks = [x.of(ids.from_array(names[some]), False).marker(x.places(matrix.columns)) for x in sources]
@@ -157,20 +159,32 @@ def similar(matrix: CompletedMatrix, catalogue: Catalogue, wanted: Any, n: int, 
 
 
 def sources_of_seen(
-    matrix: CompletedMatrix, so_far: SeenSoFar, seen: Any, positions: Array, runner: Runner
+    matrix: CompletedMatrix, so_far: SeenSoFar, seen: Any, names: Tall, runner: Runner
 ) -> tuple[Source, ...]:
-    """For the rows at these positions, given the user's `seen`."""
+    """For the rows with these ids, given the user's `seen`. For the checks, the first of them stand for all."""
     if seen is False:
         return ()
-    if seen is not None:
-        with without_options():
-            return *sources_in(seen, runner), *so_far.later
-    if not so_far.fitted and ((positions >= 0) & (positions < len(matrix.rows.root))).any():
+    some = ids.from_array(names[:CHECKED])
+    positions = matrix.rows.find(some)
+    were_fitted = ((positions >= 0) & (positions < len(matrix.rows.root))).any()
+    if seen is None and were_fitted and not so_far.fitted:
         raise InputError(
             "A saved model holds no observations, so it cannot tell what each row has seen. Give the data as seen= "
             "(DATA for recommend, --seen for evaluate), or seen=False (--include-seen) to go without."
         )
-    return so_far.sources
+    if seen is None:
+        return so_far.sources
+    with without_options():
+        given = sources_in(seen, not matrix.has_values, runner)
+    for source in given:
+        lacks_rows = were_fitted and len(names) <= CHECKED and not source.has_any(some)
+        if lacks_rows or np.mean(source.places(matrix.columns) < 0) > 0.9:
+            warnings.warn(
+                f"The data given as seen has {'none of these rows' if lacks_rows else 'hardly any known column'}, so "
+                "the lists go by popularity and may repeat what was seen. Are the ids written differently?",
+                stacklevel=5,
+            )
+    return *given, *so_far.later
 
 
 def _names(given: Any) -> Array:
@@ -179,9 +193,9 @@ def _names(given: Any) -> Array:
 
 
 def _length(n: int, axis: Axis) -> int:
-    if n < 1:
-        raise InputError(f"n must be at least 1, not {n}.")
-    return min(n, len(axis))
+    if not isinstance(n, Integral) or n < 1:
+        raise InputError(f"n must be at least 1, and whole, not {n!r}.")
+    return min(int(n), len(axis))
 
 
 def _barred(columns: Axis, allow: Any, exclude: Any) -> Array:

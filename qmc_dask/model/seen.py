@@ -14,9 +14,10 @@ from qmc_dask.data.index import Index
 from qmc_dask.data.observations import Observations
 from qmc_dask.data.triples import Triples
 from qmc_dask.data.triples import join as join_triples
+from qmc_dask.errors import InputError
 from qmc_dask.ingestion import readers
 from qmc_dask.ingestion.options import Options
-from qmc_dask.ingestion.pipeline import as_pattern
+from qmc_dask.ingestion.pipeline import read_for
 from qmc_dask.kernels import assembly, best
 from qmc_dask.kernels.block import Block, group, join
 from qmc_dask.kernels.vectors import Array
@@ -56,6 +57,9 @@ class Seen:
         self._load = lru_cache(4)(lambda k: load_chunk(data.chunks[k]))
         self.places = lru_cache(1)(lambda columns: columns.find(ids.from_array(data.column_ids)))
 
+    def has_any(self, row_ids: ids.Ids) -> bool:
+        return bool((self.index.find(row_ids) >= 0).any())
+
     @cached_property
     def _by_row(self) -> Block:
         blocks = (load_chunk(chunk) for chunk in self.data.chunks)
@@ -81,7 +85,7 @@ _KEPT = WeakKeyDictionary[Observations, Seen]()
 
 
 class Folded:
-    """Entries in memory, such as those that were folded in. They are sorted only if someone asks for recommendations."""
+    """Entries in memory, such as those that were folded in. They are sorted when they are first needed."""
 
     def __init__(self, triples: Triples) -> None:
         self.rows, self.columns = triples.rows, triples.columns
@@ -101,6 +105,9 @@ class Folded:
         starts, _, _ = assembly.arrange(block.rows, columns, block.height, len(table))
         return ids.from_array(index.table), np.diff(starts)
 
+    def has_any(self, row_ids: ids.Ids) -> bool:
+        return bool((self._pattern[0].find(row_ids) >= 0).any())
+
     def places(self, columns: Axis) -> Array:
         return columns.find(self.columns.distinct)
 
@@ -109,16 +116,23 @@ class Folded:
         return _within(block, index.find(row_ids))
 
 
-def sources_in(seen: Any, runner: Runner) -> tuple[Source, ...]:
+def sources_in(seen: Any, as_clicks: bool, runner: Runner) -> tuple[Source, ...]:
     """Those who serve one row after another give a few arrays each time, or else the same observations again."""
-    if isinstance(seen, tuple) and not readers.lists_inputs(seen):
-        pieces = list(readers.stream(seen, Options(as_is=True, pairs=True), Runner()))
+    if isinstance(seen, list | set) and not readers.lists_inputs(seen):
+        raise InputError("seen takes entries, as in seen=(rows, columns), and not only columns. exclude takes those.")
+    if isinstance(seen, Observations):
+        if seen not in _KEPT:
+            _KEPT[seen] = Seen(replace(seen))  # A copy, or the value would keep its own key alive.
+        return (_KEPT[seen],)
+    if readers.is_stored(seen):
+        return (Seen(Observations.open(seen)),)
+    # In a matrix with no blanks, as in clicks, what is 0 has not been seen.
+    is_full = type(seen) is np.ndarray and seen.dtype.kind in "biuf" and not np.isnan(seen).any()
+    options = Options(as_is=True, clicks=as_clicks or is_full, pairs=not (as_clicks or is_full))
+    if (isinstance(seen, tuple) and not readers.lists_inputs(seen)) or getattr(seen, "empty", False):
+        pieces = list(readers.stream(seen, options, Runner()))
         return (Folded(join_triples(pieces)),) if pieces else ()
-    if not isinstance(seen, Observations):
-        return (Seen(as_pattern(seen, runner)),)
-    if seen not in _KEPT:
-        _KEPT[seen] = Seen(replace(seen))  # A copy, or the value would keep its own key alive.
-    return (_KEPT[seen],)
+    return (Seen(read_for(runner, seen, options, None)),)
 
 
 def _within(block: Block, rows: Array) -> SeenRows:

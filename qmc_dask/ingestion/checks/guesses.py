@@ -10,6 +10,7 @@ from qmc_dask.data import ids
 from qmc_dask.data.cells import to_arrow, to_numpy
 from qmc_dask.data.levels import MOST_LEVELS_BY_DEFAULT
 from qmc_dask.errors import InputError
+from qmc_dask.ingestion.layout.names import role_of
 from qmc_dask.ingestion.layout.table import Layout
 from qmc_dask.ingestion.pieces import Source
 
@@ -63,6 +64,17 @@ def check_order(sources: Sequence[Source]) -> None:
                 f"Two files disagree on their columns. {named[len(layout.names)]}; but {text}. Give each file a "
                 "header, or for a long table give the positions with --row, --column and --value."
             )
+
+
+def warn_of_unread_times(sources: Sequence[Source], duplicates: int) -> None:
+    """They matter only if there is a later entry to be found."""
+    layouts = [x.layout for x in sources if duplicates and x.layout and x.layout.time is None and not x.layout.items]
+    if unread := [name for x in layouts for name in x.unused_names if role_of(name) == "time"]:
+        warnings.warn(
+            f"Of {duplicates:,} duplicates the last line was kept, since {unread[0]!r} holds no Unix times and no "
+            "dates such as 2024-01-31. Write them so, or if they are numbers give --time.",
+            stacklevel=1,
+        )
 
 
 def check_duplicates(sources: Sequence[Source], entries: int, duplicates: int) -> None:

@@ -124,7 +124,8 @@ def dense(matrix: np.ndarray, options: Options) -> Source:
         if 2 * zeros > matrix.size and not any(np.isnan(slab).any() for slab in slabs):
             raise InputError(
                 "The matrix is mostly zeros and has no NaN, so a zero may mean unobserved. If it does, give "
-                "missing=0 (--missing 0); if the zeros are observations, give missing=np.nan (--missing nan)."
+                "missing=0 (--missing 0); if the zeros are observations, give missing=np.nan (--missing nan). "
+                "For clicks, give clicks=True (--clicks)."
             )
     pieces = [Piece(_parse_slab, (slab, options, k * step), PIECE) for k, slab in enumerate(slabs)]
     return Source("dense matrix", pieces, shape, takes=MATRIX)

@@ -21,7 +21,7 @@ from qmc_dask.kernels.block import Block
 def source(given: Any, options: Options) -> Source:
     data = given if isinstance(given, Observations) else Observations.open(given)
     if options.needs_values and data.labels.levels.are_clicks:
-        raise InputError("These observations are clicks, and values are needed.")
+        raise InputError("These are clicks, but values are needed. If all values are 1, ingest with --levels.")
 
     def piece(first: int, height: int) -> Piece:
         labels = data.labels._replace(long_ids=data.labels.long_ids[first : first + height])

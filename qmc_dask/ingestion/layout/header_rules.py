@@ -100,10 +100,12 @@ def starts_with_a_value(head: Head) -> Verdict | None:
 
 
 def starts_with_two_words(head: Head) -> Verdict | None:
-    """Pairs have no values to go by. Words head them if they are known names, or stand above numbers."""
+    """Pairs have no values to go by. Words that do not recur head them if they are known names, or above numbers."""
     options = head.options
     if not (options.pairs or (options.may_lack_values and (options.clicks or len(head.first) == 2))):
         return None
+    if any(cell in (line[k] for line in head.body if len(line) > k) for k, cell in enumerate(head.first[:2])):
+        return Verdict(head.top, "data")
     if any(plain_role(cell) or names_ids(cell) for cell in head.first):
         return Verdict(head.top, "header")
     are_numbers = [head.holds_values(0), head.holds_values(1)]

@@ -17,8 +17,8 @@ from qmc_dask.ingestion.options import Options
 from qmc_dask.ingestion.values import long_triples
 from qmc_dask.kernels import assembly
 
-_SUMMARY = "(?i)^((grand )?totals?|sum|mean|average|all):?$"
-_SUMMARY_FAULT = "{} looks like a summary of the other lines; delete it, or give --as-is"
+SUMMARY = "(?i)^((grand )?totals?|sum|mean|average|all):?$"
+SUMMARY_FAULT = "{} looks like a summary of the other lines; delete it, or give --as-is"
 
 
 class Layout(NamedTuple):
@@ -48,6 +48,10 @@ class Layout(NamedTuple):
     @property
     def used(self) -> list[int]:
         return sorted({*self.roles.values(), *self.items})
+
+    @property
+    def unused_names(self) -> list[str]:
+        return [name for k, name in enumerate(self.names) if k not in self.used]
 
     @property
     def item_ids(self) -> ids.Ids:
@@ -90,8 +94,8 @@ class Layout(NamedTuple):
         rows = cells(self.row)
         if not (options.as_is or options.pairs) and isinstance(rows, pa.Array) and len(rows) > 1:
             before, last = (str(cell).strip() for cell in rows[-2:].to_pylist())
-            if before != last and re.match(_SUMMARY, last):
-                raise BadCell(len(rows) - 1, _SUMMARY_FAULT.format(repr(last)))
+            if before != last and re.match(SUMMARY, last):
+                raise BadCell(len(rows) - 1, SUMMARY_FAULT.format(repr(last)))
         values = cells(self.value) if self.lower is None else (cells(self.lower), cells(self.upper))
         return long_triples(rows, cells(self.column), values, cells(self.weight), options, cells(self.time))
 
@@ -106,7 +110,7 @@ class Layout(NamedTuple):
         if self.row is not None:
             row_ids = ids.code_ids(field(self.row))
             if not options.as_is and isinstance(row_ids.distinct, pa.Array):
-                row_ids.refuse(matches(row_ids.distinct, _SUMMARY), _SUMMARY_FAULT)
+                row_ids.refuse(matches(row_ids.distinct, SUMMARY), SUMMARY_FAULT)
             if not options.by_line:
                 rows = row_ids
             elif "row" in self.guessed and len(ids.union([row_ids.distinct])) < height:
