@@ -18,6 +18,7 @@ from qmc_dask import InputError, ingest
 from qmc_dask.ingestion import text
 from qmc_dask.ingestion.layout.header_rules import RULES
 from qmc_dask.ingestion.layout.heads import Head
+from qmc_dask.ingestion.options import Options
 from qmc_dask.ingestion.pipeline import read_for
 from qmc_dask.parallel.runners import Runner
 
@@ -152,7 +153,7 @@ def read_pairs(tmp_path):
 
     def run(content):
         (tmp_path / "pairs.csv").write_text(content)
-        return read_for(Runner(), tmp_path / "pairs.csv", qmc_dask.Options(as_is=True, pairs=True), None)
+        return read_for(Runner(), tmp_path / "pairs.csv", Options(as_is=True, pairs=True), None)
 
     return run
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,11 @@ def read_times(column: Any, is_strict: bool) -> np.ndarray:
     column = ids.as_numbers(column)
     if isinstance(column, np.ndarray):
         return column.astype(float)
+    if pa.types.is_string(column.type):
+        for zone in (None, "UTC"):  # Arrow is far quicker than pandas, but takes only a flawless column.
+            with suppress(pa.ArrowInvalid):
+                column = column.cast(pa.timestamp("us", zone))
+                break
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return seconds(column.to_pandas(date_as_object=False))
     text = code_text(column)
