@@ -62,7 +62,8 @@ def test_no_bulk_passes_through_the_scheduler(client, tmp_path, solver):
     data = qmc_dask.synthetic.ratings(200_000, 40_000, 400_000).data
     before, solver = through_the_scheduler(client), qmc_dask.Gibbs(implicit=False) if solver == "gibbs" else solver
     fit(data, rank=14, solver=solver, max_iter=1, client=client, checkpoint=tmp_path / "c", path=tmp_path / "m")
-    assert 0 < through_the_scheduler(client) - before < 0.5 * 200_000 * 64
+    changes_of_basis = 16 * 256**2 * 4  # For the tastes. They do not grow with the data.
+    assert 0 < through_the_scheduler(client) - before < 0.5 * 200_000 * 64 + changes_of_basis
 
 
 def test_a_driver_that_reaches_only_the_scheduler(processes, client, store, large):

@@ -24,7 +24,6 @@ ORDERS = ("both", "rating", "choice")
 FAR = 5  # Deviations by which the root of a count stands out among even ones.
 PRIOR_CHOOSERS = 2  # What a new column's features, or the lack of any, count for in its taste.
 
-
 type Choosers = Callable[[Axis, int], tuple[Coded, Array]]  # As `fold_in.choosers`, of some data.
 
 
@@ -112,21 +111,16 @@ def _over_choosers(
     matrix: CompletedMatrix, tastes: Tastes, seen: SeenSoFar, rows: Coded, columns: Array, first: int
 ) -> tuple[Array, Array]:
     """For the columns from `first` on: the sum of `Tastes.of_rows` over these entries, and their number."""
-    choosing, table, width = (
-        Choosing.of(tastes.vectors, _popularity(matrix)),
-        ids.union([rows.distinct]),
-        len(matrix.columns),
-    )
+    choosing, table = Choosing.of(tastes.vectors, _popularity(matrix)), ids.union([rows.distinct])
+    width, size = len(matrix.columns), len(tastes.strengths)
     starts, order = group(ids.positions(rows.distinct, table)[rows.codes], len(table))
     chosen = Block.of(0, starts, (columns[order] - first).astype(np.uint32), np.empty(0))
     marks = [source.of(table, is_sent=False).marker(source.places(matrix.columns)) for source in seen.sources]
-    sums = np.zeros((width - first, len(tastes.strengths)))
+    sums = np.zeros((width - first, size))
     for some in row_batches(len(table), width):
         block = chosen.cut(some.start, some.stop)
         bits = as_bits(marks, some, block.height, width)
-        of_rows = tastes.of_rows(
-            choosing.histories(bits)[:, : len(tastes.strengths)], np.bitwise_count(bits).sum(axis=1)
-        )
+        of_rows = tastes.of_rows(choosing.histories(bits)[:, :size], np.bitwise_count(bits).sum(axis=1))
         ones = np.ones(block.size, np.float32)
-        sums += products.multiply_transposed(block, ones, pad(of_rows, np.float32), len(sums))[:, : sums.shape[1]]
+        sums += products.multiply_transposed(block, ones, pad(of_rows, np.float32), len(sums))[:, :size]
     return sums, np.bincount(chosen.columns, minlength=len(sums))

@@ -26,9 +26,8 @@ from qmc_dask.parallel.runners import Runner
 from .axes import Axis
 
 BITS = 2**26  # Entries in one batch of rows.
+
 type Marker = Callable[[Array, slice], None]  # Sets the bits of some rows.
-
-
 type Source = Seen | Folded
 
 

@@ -1,7 +1,7 @@
 """Importing this keeps one broken TLS connection from breaking the others. Dask's processes take it as `--preload`.
 
-Python leaves OpenSSL's error in the thread's queue (CPython issue 148594), and the next read on any connection then
-reports it. So a scheduler would drop healthy workers whenever a peer hung up at the wrong moment.
+Python leaves OpenSSL's error in the thread's queue, and the next read on any connection then reports it.
+So a scheduler would drop healthy workers whenever a peer hung up at the wrong moment.
 """
 
 import ssl
