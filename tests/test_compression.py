@@ -93,7 +93,9 @@ def test_parquet_may_be_packed_from_outside(read, ratings):
 @pytest.mark.parametrize("suffix", [*PACKERS, ".GZ"])
 def test_output_is_packed_as_it_is_named(cli, small_model, suffix):
     cli("predict", "m.zarr", "ratings.csv", "-o", f"out.csv{suffix}")
+    packed = Path(f"out.csv{suffix}")
+    written = io.BytesIO(zstd.decompress(packed.read_bytes())) if suffix == ".zst" else packed  # pandas cannot.
     pd.testing.assert_frame_equal(
-        pd.read_csv(f"out.csv{suffix}"), pd.read_csv(io.StringIO(cli("predict", "m.zarr", "ratings.csv")))
+        pd.read_csv(written), pd.read_csv(io.StringIO(cli("predict", "m.zarr", "ratings.csv")))
     )
-    assert suffix != ".zst" or Path("out.csv.zst").read_bytes()[4] & 4  # The frame's flag for a checksum.
+    assert suffix != ".zst" or packed.read_bytes()[4] & 4  # The frame's flag for a checksum.
