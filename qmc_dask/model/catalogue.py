@@ -5,11 +5,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from qmc_dask.data import ids
 from qmc_dask.data.cells import Coded
 from qmc_dask.errors import InputError
 from qmc_dask.kernels import products
-from qmc_dask.kernels.block import Block, group
 from qmc_dask.kernels.vectors import Array, pad
 from qmc_dask.solvers import patterns
 from qmc_dask.solvers.tastes import Tastes
@@ -18,7 +16,7 @@ from .axes import Axis
 from .features import Described
 from .matrix import CompletedMatrix
 from .ranking import ByChoice, ByRating, Choosing, Liking, Order
-from .seen import SeenSoFar, as_bits, row_batches
+from .seen import SeenSoFar, as_bits, by_row, row_batches
 
 ORDERS = ("both", "rating", "choice")
 FAR = 5  # Deviations by which the root of a count stands out among even ones.
@@ -111,10 +109,9 @@ def _over_choosers(
     matrix: CompletedMatrix, tastes: Tastes, seen: SeenSoFar, rows: Coded, columns: Array, first: int
 ) -> tuple[Array, Array]:
     """For the columns from `first` on: the sum of `Tastes.of_rows` over these entries, and their number."""
-    choosing, table = Choosing.of(tastes.vectors, _popularity(matrix)), ids.union([rows.distinct])
+    choosing = Choosing.of(tastes.vectors, _popularity(matrix))
     width, size = len(matrix.columns), len(tastes.strengths)
-    starts, order = group(ids.positions(rows.distinct, table)[rows.codes], len(table))
-    chosen = Block.of(0, starts, (columns[order] - first).astype(np.uint32), np.empty(0))
+    table, chosen = by_row(rows, (columns - first).astype(np.uint32))
     marks = [source.of(table, is_sent=False).marker(source.places(matrix.columns)) for source in seen.sources]
     sums = np.zeros((width - first, size))
     for some in row_batches(len(table), width):

@@ -9,7 +9,6 @@ import numpy as np
 
 from qmc_dask.data import ids
 from qmc_dask.errors import InputError
-from qmc_dask.factors import Tall
 from qmc_dask.ingestion.pipeline import without_options
 from qmc_dask.kernels import best
 from qmc_dask.kernels.vectors import Array, pad
@@ -24,7 +23,7 @@ from .results import Deliver
 from .seen import BITS, SeenRows, SeenSoFar, Source, as_bits, row_batches, slices, sources_in
 
 RESULTS, BATCHES = 2**18, 64  # In one task, at most.
-CHECKED = 10_000  # Rows.
+CHECKED = 10_000  # Up to so many rows, a warning tells if none of them has seen anything.
 ON_CLUSTER = 4  # The factor on both where tasks cost more.
 
 
@@ -81,7 +80,8 @@ def recommend(
     is_all = request.rows is None
     names = matrix.rows.tall_ids if is_all else _names(request.rows)
     found = np.empty(0, int) if is_all else matrix.rows.find(ids.from_array(names))
-    sources = sources_of_seen(matrix, so_far, request.seen, names, runner)
+    checked = names[: CHECKED + 1] if is_all else names  # The fitted rows come first, so those stand for all.
+    sources = sources_of_seen(matrix, so_far, request.seen, checked, runner)
     search = Search.of(matrix, catalogue, request, sources)
     if matrix.has_values and (found < 0).any():
         warnings.warn(
@@ -159,12 +159,12 @@ def similar(matrix: CompletedMatrix, catalogue: Catalogue, wanted: Any, n: int, 
 
 
 def sources_of_seen(
-    matrix: CompletedMatrix, so_far: SeenSoFar, seen: Any, names: Tall, runner: Runner
+    matrix: CompletedMatrix, so_far: SeenSoFar, seen: Any, names: Array, runner: Runner
 ) -> tuple[Source, ...]:
-    """For the rows with these ids, given the user's `seen`. For the checks, the first of them stand for all."""
+    """For the rows with these ids, given the user's `seen`."""
     if seen is False:
         return ()
-    some = ids.from_array(names[:CHECKED])
+    some = ids.from_array(names)
     positions = matrix.rows.find(some)
     were_fitted = ((positions >= 0) & (positions < len(matrix.rows.root))).any()
     if seen is None and were_fitted and not so_far.fitted:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from qmc_dask.data import ids
+from qmc_dask.data.cells import Coded
 from qmc_dask.data.chunks import load_chunk
 from qmc_dask.data.index import Index
 from qmc_dask.data.observations import Observations
@@ -91,10 +92,8 @@ class Folded:
 
     @cached_property
     def _pattern(self) -> tuple[Index, Block]:
-        rows, columns = self.rows, self.columns
-        table = ids.union([rows.distinct])
-        starts, order = group(ids.positions(rows.distinct, table)[rows.codes], len(table))
-        return Index(ids.to_array(table)), Block.of(0, starts, columns.codes[order], np.empty(0))
+        table, block = by_row(self.rows, self.columns.codes)
+        return Index(ids.to_array(table)), block
 
     @property
     def rows_and_counts(self) -> tuple[ids.Ids, Array]:
@@ -113,6 +112,13 @@ class Folded:
     def of(self, row_ids: ids.Ids, is_sent: bool) -> SeenRows:
         index, block = self._pattern
         return _within(block, index.find(row_ids))
+
+
+def by_row(rows: Coded, columns: Array) -> tuple[ids.Ids, Block]:
+    """The rows' ids in order, and these entries as a block of those rows."""
+    table = ids.union([rows.distinct])
+    starts, order = group(ids.positions(rows.distinct, table)[rows.codes], len(table))
+    return table, Block.of(0, starts, columns[order], np.empty(0))
 
 
 def sources_in(seen: Any, as_clicks: bool, runner: Runner) -> tuple[Source, ...]:

@@ -59,9 +59,9 @@ def update(
     posteriors: tuple[Posterior | None, ...] = None, None
     if matrix.has_values:
         matrix.check_takes(labels.are_intervals)
-        earlier = map(updating.Earlier, (axis.whole for axis in axes), places, described.of(data), strict=False)
+        earlier = map(updating.Earlier, (axis.whole for axis in axes), places, described.of(data), strict=True)
         posteriors = updating.updated(_problem(matrix, data, mean_weight, runner), base, *earlier)
-    long, short = map(_with_posteriors, axes, names, places, data.tally.counts, posteriors, strict=False)
+    long, short = map(_with_posteriors, axes, names, places, data.tally.counts, posteriors, strict=True)
     return matrix.with_axes(*labels.orient(long, short))
 
 

@@ -97,13 +97,9 @@ def sum_of_squares(problem: Problem, *weightings: Weighting) -> float:
     return float(rows.sum() * columns.sum() / problem.size)
 
 
-def chance_variance(counts: Array, most: int) -> float:
-    """Of counts, had each id had the same chance to meet each of so many others."""
-    return float(counts.mean() * max(1 - counts.mean() / most, 0))
-
-
 def are_uneven(counts: Array, most: int) -> bool:
-    return bool(counts.var() > UNEVEN * chance_variance(counts, most))
+    """More so than if each id had the same chance to meet each of so many others."""
+    return bool(counts.var() > UNEVEN * counts.mean() * max(1 - counts.mean() / most, 0))
 
 
 def _weighted_counts(problem: Problem, weightings: tuple[Weighting, ...]) -> list[Array]:

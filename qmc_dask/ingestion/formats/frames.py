@@ -51,9 +51,11 @@ def ordered_levels(table: Any, options: Options) -> list[Any] | None:
     if options.has_intervals or not any(getattr(kind, "ordered", False) for kind in table.dtypes):
         return None
     table, layout = recognise(table, options)
-    kind = None if layout.value is None else table.dtypes.iloc[layout.value]
-    worded = kind is not None and getattr(kind, "ordered", False) and kind.categories.inferred_type == "string"
-    return list(kind.categories) if kind is not None and worded else None
+    if layout.value is None:
+        return None
+    kind = table.dtypes.iloc[layout.value]
+    worded = getattr(kind, "ordered", False) and kind.categories.inferred_type == "string"
+    return list(kind.categories) if worded else None
 
 
 def implied_columns(schema: Any, height: int, partition: tuple[tuple[str, str], ...] = ()) -> Implied:

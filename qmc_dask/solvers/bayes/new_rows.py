@@ -13,6 +13,8 @@ from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import Packed, Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import Array, aligned, pad
 
+from .priors import inverse_in_free_lanes
+
 STEPS = 40  # For each row.
 SLACK = 0.05  # Added to each lane's variance. Where a bias follows from the other lanes, steps would otherwise crawl.
 GRADES = 4  # In which the prior widens as a new row has fewer entries.
@@ -32,7 +34,7 @@ class NewRowPrior(NamedTuple):
         assert prior.mean
         assert side.variances is not None
         unknown = side.means[-1:][0, :lanes], side.variances[-1:][0, :lanes]
-        return cls(prior.mean._replace(effects=None), _inverse(prior.precision), *unknown)
+        return cls(prior.mean._replace(effects=None), inverse_in_free_lanes(prior.precision), *unknown)
 
     def lacking(self, counts: Array) -> Array:
         """The share of the usual number of entries that each has yet to get."""
@@ -47,7 +49,7 @@ class NewRowPrior(NamedTuple):
             means, unknown = means + features @ of_features.beside_pattern, unknown + features @ of_features.alone
         means += self.lacking(block.counts)[:, None] * (unknown - means)
         if effects is not None:
-            sums = products.multiply(block, np.ones(block.size, np.float32), pad(effects, np.float32))
+            sums = summed_effects(block, effects)
             means += sums[:, : means.shape[1]] / np.sqrt(counts + padding)
         return pad(means, np.float32)
 
@@ -85,7 +87,7 @@ def posteriors(block: Block, factors: Factors, known: Array, features: Array | N
         some = (
             block if (lacking == share).all() else block.take(np.flatnonzero(np.repeat(lacking == share, block.counts)))
         )
-        precision = _inverse(new.covariance + np.diag(new.more_variances(share, features is not None)))
+        precision = inverse_in_free_lanes(new.covariance + np.diag(new.more_variances(share, features is not None)))
         row_prior = RowPrior(start.means, pad(precision, np.float32), prior.scale_shape)
         for wider in annealing(link):
             sweep(some, wider, rows, row_prior, packed, steps // 4, with_terms=False)
@@ -104,13 +106,12 @@ def effects_of(formula: MeanFormula, columns: Array) -> Array | None:
     return effects
 
 
+def summed_effects(block: Block, effects: Array) -> Array:
+    """Over each row's columns, padded."""
+    return products.multiply(block, np.ones(block.size, np.float32), pad(effects, np.float32))
+
+
 def annealing(link: Link) -> list[Link]:
     """With wider noise, halving it each time. From afar, heavy tails would take every value for an outlier."""
     halvings = 0 if link.freedom == math.inf else math.ceil(math.log2(link.inverse_noise))
     return [link._replace(inverse_noise=2.0**k) for k in range(halvings)]
-
-
-def _inverse(matrix: Array) -> Array:
-    """Of a precision or a covariance, which is zero in the pinned lane."""
-    pinned = np.diag(matrix.diagonal() == 0)
-    return np.linalg.inv(matrix + pinned) - pinned

@@ -24,6 +24,12 @@ SLAB = 4096  # Rows whose intermediate arrays stay in the cache.
 _GAMMA_CONSTANTS = np.array([shape * math.log(shape) - math.lgamma(shape) for shape in SCALE_SHAPES])
 
 
+def inverse_in_free_lanes(matrix: Array) -> Array:
+    """Of a precision or a covariance, which is zero in the pinned lane."""
+    pinned = np.diag(matrix.diagonal() == 0)
+    return np.linalg.inv(matrix + pinned) - pinned
+
+
 class ScaleSums(NamedTuple):
     """Of τ, the squared scales."""
 
@@ -90,8 +96,7 @@ class Prior(NamedTuple):
 
     @property
     def precision(self) -> Array:
-        pinned = np.diag(self.covariance.diagonal() == 0)
-        return np.linalg.inv(self.covariance + pinned) - pinned
+        return inverse_in_free_lanes(self.covariance)
 
     @property
     def has_scales(self) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 
 from qmc_dask.data import magnitudes
 from qmc_dask.factors import Factors, Side
-from qmc_dask.kernels import products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.variational import Packed, Posterior, RowPrior, sweep
@@ -88,7 +87,7 @@ def _with_pattern(
     posterior, counts = map_leaves(np.copy, so_far)
     if effects is not None:
         prior_variances = np.maximum(pad(prior.covariance.diagonal()[None], np.float32), 1e-30)
-        sums = products.multiply(block, np.ones(block.size, np.float32), pad(effects, np.float32))
+        sums = new_rows.summed_effects(block, effects)
         sums *= 0.5 / np.sqrt(counts + block.counts + prior.formula.padding + 1e-9, dtype=np.float32)[:, None]
         posterior.means[:] += sums * np.minimum(posterior.variances / prior_variances, 1)
     return posterior
