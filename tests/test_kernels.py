@@ -15,7 +15,7 @@ from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.jit import kernel
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.random import normals
-from qmc_dask.kernels.variational import Packed, Posterior, RowPrior, sweep
+from qmc_dask.kernels.variational import Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import blank, pad
 
 THRESHOLDS = np.array([-1.0, -0.9, 0.4, 2.0])
@@ -103,7 +103,7 @@ def test_variational_sweep(rank):
     u32, v32, t32, mean32, precision32 = (pad(x, np.float32) for x in (u, v, t, mean, precision))
     own, columns = Posterior(u32, blank(u32), np.ones(9, np.float32)), Posterior(v32, t32, np.ones(70, np.float32))
     link, prior = Link.ordinal(links.PROBIT, THRESHOLDS), RowPrior(mean32, precision32, np.inf)
-    terms = sweep(block, link, own, prior, Packed.of(columns))
+    terms = sweep(block, link, own, prior, columns)
     np.testing.assert_allclose(terms.curvatures, w.sum(axis=0), rtol=2e-3)
     for found, expected in [(own.means, u + step), (own.variances, s), (terms.gradients, sums)]:
         np.testing.assert_allclose(found[:, :used], expected, rtol=2e-3, atol=1e-3)

@@ -10,17 +10,17 @@ from .rows import dot, gather, scatter
 from .vectors import Array, aligned, load, pad, simd_width, total, zeros
 
 
-def multiply(block: Block, entries: Array, right: Array) -> Array:
-    """B @ right, where B has the block's pattern and these entries."""
+def multiply(block: Block, entries: Array | None, right: Array) -> Array:
+    """B @ right, where B has the block's pattern and these entries, or else ones."""
     out = aligned(block.height, right.shape[1], right.dtype)
-    _multiply(block.starts, block.columns, entries, right, out)
+    _multiply(block.starts, block.columns, *_or_ones(block, entries, right), right, out)
     return out
 
 
-def multiply_transposed(block: Block, entries: Array, left: Array, width: int) -> Array:
+def multiply_transposed(block: Block, entries: Array | None, left: Array, width: int) -> Array:
     """Bᵀ @ left, for a matrix with `width` columns."""
     out = aligned(width, left.shape[1], left.dtype)
-    _multiply_transposed(block.starts, block.columns, entries, left, out)
+    _multiply_transposed(block.starts, block.columns, *_or_ones(block, entries, left), left, out)
     return out
 
 
@@ -49,16 +49,23 @@ def score_parts(left: Any, right: Any, rows: Array, columns: Array) -> Array:
     return out
 
 
+def _or_ones(block: Block, entries: Array | None, like: Array) -> tuple[Array, Array]:
+    """The entries, and where each row's begin. All rows can share their ones."""
+    if entries is None:
+        return np.ones(block.longest, like.dtype), np.zeros_like(block.starts)
+    return entries, block.starts
+
+
 @kernel
-def _multiply(starts: Array, columns: Array, entries: Array, right: Array, out: Array) -> None:
+def _multiply(starts: Array, columns: Array, entries: Array, firsts: Array, right: Array, out: Array) -> None:
     for i in range(len(out)):
-        gather(out[i], right, columns[starts[i] : starts[i + 1]], entries[starts[i] : starts[i + 1]])
+        gather(out[i], right, columns[starts[i] : starts[i + 1]], entries[firsts[i] :])
 
 
 @kernel
-def _multiply_transposed(starts: Array, columns: Array, entries: Array, left: Array, out: Array) -> None:
+def _multiply_transposed(starts: Array, columns: Array, entries: Array, firsts: Array, left: Array, out: Array) -> None:
     for i in range(len(left)):
-        scatter(out, columns[starts[i] : starts[i + 1]], entries[starts[i] : starts[i + 1]], left[i])
+        scatter(out, columns[starts[i] : starts[i + 1]], entries[firsts[i] :], left[i])
 
 
 @kernel

@@ -21,6 +21,13 @@ def normals(seed: int, first: int, height: int, width: int) -> Array:
     return out[:, :width]
 
 
+def uniforms(seed: int, first: int, size: int) -> Array:
+    """Items ``first:first + size`` of an endless sequence."""
+    out = np.empty(size, np.float32)
+    _uniforms(seed, first, out)
+    return out
+
+
 def choose(counts: Array, weights: Array, seed: int) -> Array:
     """For each count, that many distinct columns, drawn one by one in proportion to their weights."""
     out, ends = np.empty(counts.sum(), np.uint32), np.cumsum(weights, dtype=float)
@@ -76,6 +83,12 @@ def gamma(key: int, shape: float) -> float:
 def _normals(seed: int, first: int, out: Array) -> None:
     for i in range(len(out)):
         fill_normal(stream(seed, first + i), out[i])
+
+
+@kernel
+def _uniforms(seed: int, first: int, out: Array) -> None:
+    for i in range(len(out)):
+        out[i] = uniform(seed, first + i)
 
 
 @kernel

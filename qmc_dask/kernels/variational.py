@@ -26,6 +26,7 @@ from .links import (
     SCORE,
     SLOPE,
     SPARE,
+    TINY,
     WEIGHT,
     Link,
     apply_scales,
@@ -35,13 +36,31 @@ from .links import (
     line_total,
     workspace,
 )
-from .rows import assign, axpy, combine, dot, dots
-from .vectors import Array, aligned, blank, load, prefetch, simd_width, store, total, zeros
+from .vectors import (
+    Array,
+    Vector,
+    Width,
+    aligned,
+    blank,
+    load,
+    load_wide,
+    positive,
+    prefetch,
+    read,
+    simd_width,
+    store,
+    store_totals,
+    total,
+    wide_zeros,
+    width_of,
+    zeros,
+)
 
 # A factor's coordinates are called lanes. There are `rank` of them, then these two, and zeros up to a whole vector.
 # A row is (…, its bias, 1) and a column (…, 1, its bias), so the dot product includes both biases. A 1 is *pinned*.
 ROW_BIAS, COLUMN_BIAS = -2, -1  # Counted from the end of the lanes in use.
 PINNED_IN_ROWS, PINNED_IN_COLUMNS = COLUMN_BIAS, ROW_BIAS
+FEW_ENTRIES, LONGEST_STRIDE = 64, 8  # See `_sum_of_variances`.
 
 
 class Posterior(NamedTuple):
@@ -75,25 +94,8 @@ class ColumnTerms(NamedTuple):
     noise_slopes: Array | None  # (columns,) In the log of the column's noise, with the rows' variances allowed for.
 
 
-class Packed(NamedTuple):
-    """The columns as the pass reads them: each mean beside its variance, where one fetch finds both."""
-
-    both: Array
-    scales: Array
-
-    @classmethod
-    def of(cls, side: Posterior) -> Packed:
-        both = aligned(len(side.means), 2 * side.means.shape[1], np.float32)
-        return cls(np.concatenate([side.means, side.variances], axis=1, out=both), side.scales)
-
-    @property
-    def unpacked(self) -> Posterior:
-        means, variances = np.hsplit(self.both, 2)
-        return Posterior(means, variances, self.scales)
-
-
 def sweep(
-    block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Packed,
+    block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Posterior,
     steps: int = 1, over_relaxation: float = 1.0, with_scales: bool = False, with_noise_slopes: bool = False,
     with_terms: bool = True,
 ) -> ColumnTerms:  # fmt: skip
@@ -102,68 +104,69 @@ def sweep(
     Without `with_scales` the columns' scales are all 1, and the pass is spared fetching them. Without
     `with_terms` the result has no lines.
     """
-    gradients = blank(columns.unpacked.means[: None if with_terms else 0])
+    gradients = blank(columns.means[: None if with_terms else 0])
     noise_slopes = np.zeros(len(gradients) if with_noise_slopes else 0, np.float32)
-    scales = columns.scales if with_scales else columns.scales[:0]
+    columns = columns if with_scales else columns._replace(scales=columns.scales[:0])
     work = workspace(block.longest, np.float32)
-    vectors = _Vectors(*aligned(len(_Vectors._fields), rows.means.shape[1], np.float32))
+    scratch = aligned(2, rows.means.shape[1], np.float32)
     _sweep(
-        block, link, rows, prior, columns.both, scales, gradients, noise_slopes, work, vectors, steps, over_relaxation
-    )
+        block, link, rows, prior, columns, gradients, noise_slopes, work, scratch, width_of(scratch),
+        steps, over_relaxation,
+    )  # fmt: skip
     pinned = len(prior.precision) + PINNED_IN_COLUMNS  # See `_contribute`.
     curvatures = gradients[:, pinned].copy()
     gradients[:, pinned] = 0
     return ColumnTerms(gradients, curvatures, noise_slopes if with_noise_slopes else None)
 
 
-class _Vectors(NamedTuple):
-    """Scratch space for the row in hand."""
-
-    gradient: Array
-    column_squares: Array  # Σ w v²
-    column_variances: Array  # Σ w t
-    direction: Array
-    spare: Array
-    prior_diagonal: Array
-    is_free: Array  # 0 in the pinned lane and the padding, and otherwise 1.
-
-
 @kernel
 def _sweep(
-    block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Array, scales: Array,
-    gradients: Array, noise_slopes: Array, work: Array, vectors: _Vectors, steps: int, over_relaxation: float,
+    block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Posterior, gradients: Array,
+    noise_slopes: Array, work: Array, scratch: Array, width: Width, steps: int, over_relaxation: float,
 ) -> None:  # fmt: skip
-    used, ahead = len(prior.precision), gradients if len(gradients) else columns  # The second is only prefetched.
+    used, ahead = len(prior.precision), gradients if len(gradients) else columns.means  # The second is only prefetched.
+    diagonal, spare = scratch[0], scratch[1]
     for d in range(used):
-        vectors.prior_diagonal[d], vectors.is_free[d] = prior.precision[d, d], prior.precision[d, d] > 0
+        diagonal[d] = prior.precision[d, d]
+    spare[used + PINNED_IN_COLUMNS] = 1
+    is_free, is_pinned_in_columns = positive(load_wide(diagonal, 0, width), 1.0, 0.0), load_wide(spare, 0, width)
     for i in range(len(block.starts) - 1):
         start, stop = block.starts[i], block.starts[i + 1]
-        picks, n, mean, variance = block.columns[start:stop], stop - start, rows.means[i], rows.variances[i]
+        picks, n = block.columns[start:stop], stop - start
         if n == 0:
             continue
         for d in range(used if len(prior.diagonals) else 0):
-            prior.precision[d, d] = vectors.prior_diagonal[d] = prior.diagonals[i, d]
-        _look_ahead(block.columns[stop : stop + min(n, 16)], columns, ahead)
+            prior.precision[d, d] = diagonal[d] = prior.diagonals[i, d]
+        _look_ahead(block.columns[stop : stop + min(n, 16)], columns, ahead, width)
+        u, s = load_wide(rows.means, (i, 0), width), wide_zeros(spare, width)
+        pull = _product(prior.precision, load_wide(prior.means, (i, 0), width) - u, spare, width)  # P (μ − u)
         from_row = 0.0  # Σ w s·v²: what the row's own variance adds to its expected squared residuals.
         for _ in range(steps):
             fill_edges(block, start, n, link, work)
-            apply_scales(work, picks, rows.scales[i], scales)
-            dots(work[SCORE], columns, picks, mean)
+            apply_scales(work, picks, rows.scales[i], columns.scales)
+            _dots(work[SCORE], columns.means, picks, u, width)
             differentiate(link, work, n)
-            _sum_over_entries(columns, ahead, picks, work, vectors)
-            curvature, from_columns = _find_direction(prior.means[i], prior.precision, mean, variance, vectors)
+            from_entries, squares = _sum_over_entries(columns.means, ahead, picks, work, width)
+            t = _sum_of_variances(columns.variances, picks, work, width)
+            gradient = from_entries - t * u + pull
+            s = is_free / (load_wide(diagonal, 0, width) + squares + t + (1.0 - is_free))
+            from_row, from_columns = total(s * squares), total(t * (u * u + s))
 
-            dots(work[SPARE], columns, picks, vectors.direction)
-            slope = dot(vectors.gradient, vectors.direction)
+            direction = s * gradient
+            bend = _product(prior.precision, direction, spare, width)
+            _dots(work[SPARE], columns.means, picks, direction, width)
+            slope, curvature = total(gradient * direction), total((t * direction + bend) * direction)
             length = over_relaxation * _line_search(link.kind, work, n, slope, curvature)
-            axpy(mean, length, vectors.direction)
+            u, pull = u + length * direction, pull - length * bend
             _update_slopes(work, n, length)
-
-            from_row = dot(variance, vectors.column_squares)
             if prior.scale_shape < np.inf:
                 rows.scales[i] = _next_scale(link, rows.scales[i], prior.scale_shape, work, n, from_row + from_columns)
+        store(rows.means, (i, 0), u)
+        store(rows.variances, (i, 0), s)
         if len(gradients):
-            _contribute(gradients, columns, picks, work, mean, variance, used + PINNED_IN_COLUMNS, vectors)
+            # The lane where v is pinned to 1 needs no gradient. With u = 0 and s = −1, it sums w at no cost.
+            u, s = positive(is_pinned_in_columns, 0.0, u), positive(is_pinned_in_columns, -1.0, s)
+            _contribute(gradients, columns.means, picks, work, u, s, width)
         if len(noise_slopes):
             share = np.float32(from_row / n)
             for e in range(n):
@@ -171,55 +174,65 @@ def _sweep(
 
 
 @inline
-def _look_ahead(picks: Array, columns: Array, gradients: Array) -> None:
+def _look_ahead(picks: Array, columns: Posterior, gradients: Array, width: Width) -> None:
     """Ask for the columns that come next. A short row would otherwise spend most of its time waiting for them."""
     for j in picks:
-        for k in range(0, columns.shape[1], simd_width(columns)):
-            prefetch(columns, (j, k))
-            prefetch(gradients, (j, k // 2))
+        _fetch(columns.means, j, width)
+        _fetch(columns.variances, j, width)
+        _fetch(gradients, j, width)
 
 
 @inline
-def _sum_over_entries(columns: Array, gradients: Array, picks: Array, work: Array, out: _Vectors) -> None:
-    """Σ g v, Σ w v² and Σ w t. The columns' `gradients` are only fetched, as they will be needed next."""
-    slope, curvature, width = work[SLOPE], work[CURVATURE], len(out.gradient)
-    for k in range(0, width, simd_width(columns)):
-        gradient = squares = variances = zeros(columns)
-        for e in range(len(picks)):
-            v = load(columns, (picks[e], k))
-            prefetch(gradients, (picks[e], k))
-            gradient += slope[e] * v
-            squares += curvature[e] * v * v
-            variances += curvature[e] * load(columns, (picks[e], width + k))
-        store(out.gradient, k, gradient)
-        store(out.column_squares, k, squares)
-        store(out.column_variances, k, variances)
+def _fetch(matrix: Array, j: int, width: Width) -> None:
+    for k in range(len(width)):
+        prefetch(matrix, (j, k * simd_width(matrix)))
 
 
 @inline
-def _find_direction(
-    prior_mean: Array, precision: Array, mean: Array, variance: Array, vectors: _Vectors
-) -> tuple[float, float]:
-    """Complete the gradient b, and set the variance s and the direction s∘b.
+def _product(matrix: Array, x: Vector, spare: Array, width: Width) -> Vector:
+    store(spare, 0, x)
+    even = odd = wide_zeros(spare, width)
+    for d in range(1, len(matrix), 2):
+        even += read(spare, d - 1) * load_wide(matrix, (d - 1, 0), width)
+        odd += read(spare, d) * load_wide(matrix, (d, 0), width)
+    if len(matrix) % 2:
+        even += read(spare, len(matrix) - 1) * load_wide(matrix, (len(matrix) - 1, 0), width)
+    return even + odd
 
-    Returns the curvature along it that the prior and the columns' variances give; and Σ w t·(u² + s), which is what
-    those variances add to the row's expected squared residuals.
-    """
-    assign(vectors.direction, 1.0, prior_mean)
-    axpy(vectors.direction, -1.0, mean)
-    combine(vectors.spare, precision, vectors.direction)  # P (μ − u)
-    curvature = from_columns = zeros(mean)
-    for k in range(0, len(mean), simd_width(mean)):
-        u, t, is_free = load(mean, k), load(vectors.column_variances, k), load(vectors.is_free, k)
-        b = load(vectors.gradient, k) - t * u + load(vectors.spare, k)
-        s = is_free / (load(vectors.prior_diagonal, k) + load(vectors.column_squares, k) + t + (1.0 - is_free))
-        store(vectors.gradient, k, b)
-        store(variance, k, s)
-        store(vectors.direction, k, s * b)
-        curvature += t * (s * b) * (s * b)
-        from_columns += t * (u * u + s)
-    combine(vectors.spare, precision, vectors.direction)
-    return total(curvature) + dot(vectors.spare, vectors.direction), total(from_columns)
+
+@inline
+def _dots(out: Array, matrix: Array, picks: Array, x: Vector, width: Width) -> None:
+    last = len(picks) - 1
+    for e in range(0, len(picks), 4):
+        a = x * load_wide(matrix, (read(picks, e), 0), width)
+        b = x * load_wide(matrix, (read(picks, min(e + 1, last)), 0), width)
+        c = x * load_wide(matrix, (read(picks, min(e + 2, last)), 0), width)
+        d = x * load_wide(matrix, (read(picks, min(e + 3, last)), 0), width)
+        store_totals(out, e, (a, b, c, d))
+    store(out, last + 1, zeros(out))
+
+
+@inline
+def _sum_over_entries(means: Array, gradients: Array, picks: Array, work: Array, width: Width) -> tuple[Vector, Vector]:
+    """Σ g v and Σ w v². The columns' `gradients` are only fetched, as they will be needed next."""
+    slopes, curvatures = work[SLOPE], work[CURVATURE]
+    gradient = squares = wide_zeros(means, width)
+    for e in range(len(picks)):
+        v = load_wide(means, (read(picks, e), 0), width)
+        _fetch(gradients, read(picks, e), width)
+        gradient += read(slopes, e) * v
+        squares += read(curvatures, e) * v * v
+    return gradient, squares
+
+
+@inline
+def _sum_of_variances(variances: Array, picks: Array, work: Array, width: Width) -> Vector:
+    """Σ w t. In a long row it is a small term, so some of the entries stand for all, and spare fetching the others."""
+    sums, weight = wide_zeros(variances, width), np.float32(TINY)
+    for e in range(0, len(picks), min(1 + len(picks) // FEW_ENTRIES, LONGEST_STRIDE)):
+        sums += read(work[CURVATURE], e) * load_wide(variances, (read(picks, e), 0), width)
+        weight += read(work[CURVATURE], e)
+    return sums * (line_total(work, CURVATURE, len(picks)) / weight)
 
 
 @inline
@@ -254,25 +267,11 @@ def _next_scale(link: Link, scale: float, shape: float, work: Array, n: int, fro
 
 @inline
 def _contribute(
-    gradients: Array,
-    columns: Array,
-    picks: Array,
-    work: Array,
-    mean: Array,
-    variance: Array,
-    pinned: int,
-    vectors: _Vectors,
+    gradients: Array, columns: Array, picks: Array, work: Array, u: Vector, s: Vector, width: Width
 ) -> None:
-    """Add g u − w s∘v to each column's gradient.
-
-    The lane where v is pinned to 1 needs none. There we substitute u = 0 and s = −1, so that it sums w at no cost.
-    """
-    assign(vectors.direction, 1.0, mean)
-    assign(vectors.spare, 1.0, variance)
-    vectors.direction[pinned], vectors.spare[pinned] = 0, -1
-    slope, curvature = work[SLOPE], work[CURVATURE]
-    for k in range(0, len(mean), simd_width(gradients)):
-        u, s = load(vectors.direction, k), load(vectors.spare, k)
-        for e in range(len(picks)):
-            at = (picks[e], k)
-            store(gradients, at, load(gradients, at) + slope[e] * u - curvature[e] * s * load(columns, at))
+    """Add g u − w s∘v to each column's gradient."""
+    slopes, curvatures = work[SLOPE], work[CURVATURE]
+    for e in range(len(picks)):
+        at = (read(picks, e), 0)
+        so_far, v = load_wide(gradients, at, width), load_wide(columns, at, width)
+        store(gradients, at, so_far + read(slopes, e) * u - read(curvatures, e) * (s * v))

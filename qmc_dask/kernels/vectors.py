@@ -3,11 +3,15 @@
 Numba does not vectorise short loops. LLVM splits these vectors to fit any CPU. A scalar that meets a
 vector is broadcast in the vector's precision, so one source serves float32 and float64. Nothing here
 checks bounds: arrays are padded to whole vectors by `aligned`.
+
+A *wide* vector holds a whole line of a matrix, which then stays in registers. Its width is part of its type, so a
+kernel that uses one is compiled for each width that it meets.
 """
 
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,6 +25,7 @@ from numpy.typing import DTypeLike
 BYTES = 64
 type Array = np.ndarray
 type Vector = Any
+type Width = tuple[int, ...]  # One item for each 64 bytes, since Numba knows the length of a tuple from its type.
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _intrinsic
 
 
@@ -51,16 +56,20 @@ def pad(matrix: Array, dtype: DTypeLike) -> Array:
     return copy
 
 
+def width_of(matrix: Array) -> Width:
+    return (0,) * (matrix.shape[1] * matrix.itemsize // BYTES)
+
+
 class VectorType(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        self.lanes = 8 * BYTES // dtype.bitwidth
+    def __init__(self, dtype: Any, count: int = 1) -> None:
+        self.dtype, self.count = dtype, count
+        self.lanes = count * 8 * BYTES // dtype.bitwidth
         self.floats = ir.VectorType(ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType(), self.lanes)
         self.integers = ir.VectorType(ir.IntType(dtype.bitwidth), self.lanes)
-        super().__init__(f"Vector({dtype})")
+        super().__init__(f"Vector({dtype}, {count})")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return VectorType, (self.dtype,)
+        return VectorType, (self.dtype, self.count)
 
 
 @register_model(VectorType)
@@ -137,8 +146,19 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = list(zip(cgutils.unpack_tuple(builder, values[1]), index, strict=True))
     indices = [context.cast(builder, *pair, types.intp) for pair in given]
     array = context.make_array(kind)(context, builder, values[0])
-    pointer = cgutils.get_item_pointer(context, builder, kind, array, indices)
-    return builder.bitcast(pointer, VectorType(kind.dtype).floats.as_pointer())
+    return cgutils.get_item_pointer(context, builder, kind, array, indices)
+
+
+def _loader(vector: VectorType) -> Callable[..., Any]:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, signature, values), vector.floats.as_pointer())
+        return builder.load(address, align=4)
+
+    return generate
+
+
+def _put(builder: Any, x: Any, address: Any) -> None:
+    builder.store(x, builder.bitcast(address, x.type.as_pointer()), align=4)
 
 
 @intrinsic
@@ -158,11 +178,21 @@ def zeros(_: Any, array: Any) -> Any:
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
     """The vector that starts at ``array[index]``."""
+    vector = VectorType(array.dtype)
+    return vector(array, index), _loader(vector)
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values), align=4)
 
-    return VectorType(array.dtype)(array, index), generate
+@intrinsic
+def load_wide(_: Any, array: Any, index: Any, width: Any) -> Any:
+    """The wide vector that starts at ``array[index]``."""
+    vector = VectorType(array.dtype, len(width))
+    return vector(array, index, width), _loader(vector)
+
+
+@intrinsic
+def wide_zeros(_: Any, array: Any, width: Any) -> Any:
+    vector = VectorType(array.dtype, len(width))
+    return vector(array, width), lambda *_: vector.floats(None)
 
 
 @intrinsic
@@ -170,7 +200,7 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     """Write a vector, starting at ``array[index]``."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[2], _address(context, builder, signature, values), align=4)
+        _put(builder, values[2], _address(context, builder, signature, values))
 
     return types.void(array, index, vector), generate
 
@@ -225,9 +255,10 @@ def any_above(_: Any, x: Any, bound: Any) -> Any:
 
 
 def _fold(builder: Any, x: Any, size: int) -> Any:
-    """Add the halves of a vector until `size` lanes are left."""
-    while (half := x.type.count // 2) >= size:
-        x = builder.fadd(_shuffle(builder, x, x, range(half)), _shuffle(builder, x, x, range(half, 2 * half)))
+    """Add the equal pieces of a vector until `size` lanes are left, which is a power of two."""
+    while (lanes := x.type.count) > size:
+        piece = min(lanes & -lanes, lanes // 2)
+        x = reduce(builder.fadd, (_shuffle(builder, x, x, range(k, k + piece)) for k in range(0, lanes, piece)))
     return x
 
 
@@ -246,7 +277,7 @@ def store_totals(_: Any, array: Any, index: Any, four: Any) -> Any:
     """Write the totals of four vectors side by side, with half the shuffles of four calls to `total`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        size = four.dtype.lanes // 2
+        size = VectorType(array.dtype).lanes // 2
 
         def merge(x: Any, y: Any) -> Any:
             even = [side + group + k for group in range(0, size, 4) for side in (0, size) for k in (0, 2)]
@@ -254,8 +285,7 @@ def store_totals(_: Any, array: Any, index: Any, four: Any) -> Any:
 
         a, b, c, d = (_fold(builder, x, size) for x in cgutils.unpack_tuple(builder, values[2]))
         sums = _fold(builder, merge(merge(a, b), merge(c, d)), 4)
-        address = _address(context, builder, signature, values)
-        builder.store(sums, builder.bitcast(address, sums.type.as_pointer()), align=4)
+        _put(builder, sums, _address(context, builder, signature, values))
 
     return types.void(array, index, four), generate
 

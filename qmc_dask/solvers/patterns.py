@@ -33,16 +33,18 @@ class Weighting(NamedTuple):
         n = np.maximum(counts, 1)
         return ((n + self.padding) ** -self.power * n / (n + self.rarity)).astype(np.float32)
 
+    def for_share(self, share: float) -> Weighting:
+        """In the same proportions, for lines that have only this share of their entries."""
+        return self._replace(padding=share * self.padding, rarity=max(share * self.rarity, min(self.rarity, 1)))
+
     def applied(self, vectors: Array, counts: Array) -> Array:
         return vectors * self.of(counts)[:, None]
 
-    def entries(self, block: Block) -> Array:
-        """Each with its row's weight."""
-        return np.repeat(self.of(block.counts), block.counts)
-
     def sums(self, block: Block, vectors: Array) -> Array:
         """For each row, its weight times the sum of its columns' vectors."""
-        return products.multiply(block, self.entries(block), pad(vectors, np.float32))[:, : vectors.shape[1]]
+        return self.applied(products.multiply(block, None, pad(vectors, np.float32)), block.counts)[
+            :, : vectors.shape[1]
+        ]
 
 
 class Subspace(NamedTuple):
@@ -50,13 +52,27 @@ class Subspace(NamedTuple):
     image: Blocks[Array]  # Aᵀ A basis
     measured: Any
 
+    def eigenpairs(self) -> tuple[Array, Array]:
+        """Of AᵀA within it, weakest first. The vectors are in terms of the basis."""
+        return np.linalg.eigh(self.basis.sum(_products, self.image))
+
 
 def leading_subspace(
     problem: Problem, rows: Weighting, columns: Weighting, size: int, passes: int,
     measure: Callable[..., Any] | None = None, *beside: Any,
-) -> Subspace:  # fmt: skip
-    """By subspace iteration. Any ``measure(block, its rows of A basis, *beside)`` is summed over the last pass."""
-    counts = problem.counts_of_columns
+) -> Subspace | None:  # fmt: skip
+    """By subspace iteration. A random pattern has none that is of use.
+
+    Any pilot makes the passes, and one more over all the rows refines its result. Any
+    ``measure(block, its rows of A basis, *beside)`` is summed over the last pass.
+    """
+    counts, pilot = problem.counts_of_columns, problem.pilot
+    if not pilot:
+        start = problem.columns.view(_random_vectors, counts, derive(problem.seed, 1), size)
+    elif rough := leading_subspace(pilot, rows, columns.for_share(pilot.size / problem.size), size, passes):
+        start, passes = problem.spread(problem.columns, rough.image.joined()), 1
+    else:
+        return None
     first_vector = counts.view(_first_vector, columns)
 
     def deflated(vectors: Blocks[Array]) -> Blocks[Array]:
@@ -67,9 +83,9 @@ def leading_subspace(
         image, get_total = _image(problem, rows, columns, basis, measure, *beside)
         return deflated(image), (image, get_total())
 
-    start = problem.columns.view(_random_vectors, counts, derive(problem.seed, 1), size)
     basis, _, (image, measured) = spectral.subspace_iteration(multiply, deflated(start), passes)
-    return Subspace(basis, image, measured)
+    found = Subspace(basis, image, measured)
+    return found if found.eigenpairs()[0][-1] > ABOVE_RANDOM * random_edge(problem, rows, columns) else None
 
 
 def with_first_vector(problem: Problem, rows: Weighting, columns: Weighting, found: Subspace) -> Subspace:
@@ -117,6 +133,10 @@ def _image(
     return sums.view(columns.applied, counts), totals.first()
 
 
+def _products(basis: Array, image: Array) -> Array:
+    return (basis.T @ image).astype(float)
+
+
 def _beside(*arrays: Array) -> Array:
     return np.hstack(arrays)
 
@@ -138,7 +158,6 @@ def _without_component(vectors: Array, direction: Array, along: Array) -> Array:
 
 
 def _multiply(block: Block, basis: Array, rows: Weighting, measure: Any, *beside: Any) -> tuple[None, Array, Any]:
-    entries, size = rows.entries(block), basis.shape[1]
-    sums = products.multiply(block, entries, pad(basis, np.float32))
-    image = products.multiply_transposed(block, entries, sums, len(basis))[:, :size]
-    return None, image, measure(block, sums[:, :size], *beside) if measure else 0
+    sums = rows.sums(block, basis)
+    image = products.multiply_transposed(block, None, pad(rows.applied(sums, block.counts), np.float32), len(basis))
+    return None, image[:, : basis.shape[1]], measure(block, sums, *beside) if measure else 0

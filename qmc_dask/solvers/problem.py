@@ -1,7 +1,7 @@
 """What a solver is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from operator import itemgetter
@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qmc_dask.data.observations import Observations
+from qmc_dask.data.observations import Observations, gather
 from qmc_dask.factors import Factors
-from qmc_dask.kernels.block import Block
-from qmc_dask.kernels.random import derive
+from qmc_dask.kernels.block import Block, join
+from qmc_dask.kernels.random import derive, uniforms
 from qmc_dask.kernels.vectors import Array
 from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.parallel import storing
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.parallel.exchange import Exchange
 from qmc_dask.parallel.layouts import Bounds, Home, Layout
+from qmc_dask.parallel.lines import Indices
 from qmc_dask.parallel.runners import Runner
 
 from .samples import Place, Sample, rates_for
@@ -26,6 +27,10 @@ from .samples import Place, Sample, rates_for
 Reader = Callable[[int, int], Callable[[], Block]]
 MANY = 2**15  # Lines of a side past which a block gets only those that it touches.
 COLUMN_BLOCK = 2**13  # Columns whose factors stay in the cache while they are updated.
+PILOT_ENTRIES = 300  # For each column: ten for each of its parameters.
+PILOT_ROWS, PILOT_SIZE = 10_000, 1_000_000  # At least.
+LARGEST_PILOT, LARGEST_PILOT_SHARE = 2**25, 1 / 3  # The driver holds it. With a larger share it would save little.
+PILOT_SLOTS = 8
 
 
 class WarmStart(NamedTuple):
@@ -172,6 +177,26 @@ class Problem:
         ends = np.cumsum(sizes).tolist()
         return self.sample.view(_place, dict(zip(firsts, ends, strict=True)), ends[-1])
 
+    @cached_property
+    def pilot(self) -> Problem | None:
+        """Where rows far outnumber columns, a few of them tell most of what the columns are like, and much sooner."""
+        share = max(max(PILOT_ENTRIES * self.width, PILOT_SIZE) / self.size, PILOT_ROWS / self.height)
+        return self.with_some_rows(share) if share <= min(LARGEST_PILOT_SHARE, LARGEST_PILOT / self.size) else None
+
+    def with_some_rows(self, share: float) -> Problem:
+        """On this machine's threads, with all the columns."""
+        (blocks, exchange), runner = self.by_row, Runner(self.runner.threads)
+        block = join(blocks.view(_some_rows, exchange.touched, share, derive(self.seed, 4)).collect())._replace(first=0)
+        data = gather(self.data.labels._replace(long_ids=np.arange(block.height)), [lambda: block], runner, None)
+        # Values and weights keep the units of the whole.
+        whole = self.data.tally
+        tally = data.tally._replace(
+            mean=whole.mean, deviation=whole.deviation, mean_weight=float(whole.mean_weight > 0)
+        )
+        plan = Plan(data.bounds(min(len(self.plan.bounds), PILOT_SLOTS)))
+        features = None, self.features[1]
+        return replace(self, data=replace(data, tally=tally), runner=runner, plan=plan, init=None, features=features)
+
     def sample_of(self, over: Pass) -> Blocks[Sample]:
         return over.blocks.map(Sample.of, over.exchange.touched, derive(self.seed, 2), rates_for(self.data))
 
@@ -220,6 +245,12 @@ def _load(read: Callable[[], Block], mean_weight: float) -> Block:
     block = read()
     # Weights are relative. Otherwise their unit would pass for an amount of evidence.
     return block._replace(weights=block.weights / np.float32(mean_weight)) if mean_weight else block
+
+
+def _some_rows(block: Block, touched: Indices, share: float, seed: int) -> Block:
+    """They do not depend on how the rows are cut into blocks."""
+    some = block.only_rows(uniforms(seed, block.first, block.height) < share)
+    return some if isinstance(touched, range) else some._replace(columns=touched[some.columns])
 
 
 def _no_features(lines: range) -> Array:

@@ -62,10 +62,11 @@ class _Spectrum(NamedTuple):
     turn: Array  # From the subspace's basis to the eigenvectors.
 
     @classmethod
-    def of(cls, problem: Problem, weightings: tuple[Weighting, Weighting], size: int, passes: int) -> _Spectrum:
-        found = patterns.leading_subspace(problem, *weightings, size, passes)
+    def of(cls, problem: Problem, weightings: tuple[Weighting, Weighting], size: int, passes: int) -> _Spectrum | None:
+        if not (found := patterns.leading_subspace(problem, *weightings, size, passes)):
+            return None
         found = patterns.with_first_vector(problem, *weightings, found)
-        return cls(found, *np.linalg.eigh(found.basis.sum(_products, found.image)))
+        return cls(found, *found.eigenpairs())
 
 
 def learn(problem: Problem, size: int | None = None) -> Tastes:
@@ -77,16 +78,12 @@ def learn(problem: Problem, size: int | None = None) -> Tastes:
     most = min(MOST, max(16, MOST_NUMBERS // len(column_counts) // 16 * 16))
     size = patterns.affordable_vectors(problem, problem.size, size or min(FEWEST, most), size or most)
 
-    spectrum, edge = (
-        _Spectrum.of(problem, weightings, size, PASSES + (size >= MOST)),
-        patterns.random_edge(problem, *weightings),
-    )
-    if spectrum.strengths[-2] <= patterns.ABOVE_RANDOM * edge:
+    if not (spectrum := _Spectrum.of(problem, weightings, size, PASSES + (size >= MOST))):
         return Tastes.none(len(column_counts))
     is_flat = spectrum.strengths.sum() < FLAT * patterns.sum_of_squares(problem, *weightings)
     if is_flat and size > FEWEST:  # Otherwise the data is too large for that.
-        spectrum = _Spectrum.of(problem, weightings, size, PASSES_IF_FLAT)
-    vectors, strengths = _filtered_vectors(problem, weightings, spectrum, edge)
+        spectrum = _Spectrum.of(problem, weightings, size, PASSES_IF_FLAT) or spectrum
+    vectors, strengths = _filtered_vectors(problem, weightings, spectrum)
     vectors /= (np.maximum(column_counts, 1) * COLUMNS.of(column_counts))[:, None]
     if is_flat:
         _even_out(vectors, column_counts)
@@ -96,10 +93,11 @@ def learn(problem: Problem, size: int | None = None) -> Tastes:
 
 
 def _filtered_vectors(
-    problem: Problem, weightings: tuple[Weighting, Weighting], spectrum: _Spectrum, edge: float
+    problem: Problem, weightings: tuple[Weighting, Weighting], spectrum: _Spectrum
 ) -> tuple[Array, Array]:
     """V √g for the user's columns, and s²."""
     (basis, image, _), strengths, turn = spectrum
+    edge = patterns.random_edge(problem, *weightings)
     weakest, strengths = max(strengths[0], 0) if len(strengths) > 2 else 0, np.maximum(strengths, NOISE * edge)
     gains = (1 - weakest / strengths) * (1 - NOISE * edge / strengths)  # The first factor tapers the cut.
     kept = np.flatnonzero(gains > NEGLIGIBLE)[::-1]
@@ -127,7 +125,3 @@ def _with_unchosen(tastes: Tastes, counts: Array, features: Array | None) -> Tas
         tastes = tastes._replace(from_features=np.linalg.solve(gram, weighted.T @ (tastes.vectors - tastes.usual)))
     tastes.vectors[counts == 0] = tastes.expected(None if features is None else features[counts == 0])
     return tastes
-
-
-def _products(basis: Array, image: Array) -> Array:
-    return (basis.T @ image).astype(float)

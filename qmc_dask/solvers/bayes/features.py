@@ -37,6 +37,11 @@ class Features(NamedTuple):
     row_padding: float = 0.0
     column_padding: float = 0.0
 
+    def for_columns_of(self, other: Problem) -> Features:
+        """In the blocks of a problem that has the same columns."""
+        basis, own = (other.spread(other.columns, x.joined()) for x in (self.basis, self.column_features))
+        return self._replace(basis=basis, column_features=own)
+
 
 def find(problem: Problem, with_pattern: bool) -> Features:
     """The pattern takes `PASSES` passes over the observations."""
@@ -94,13 +99,10 @@ def as_formulas(problem: Problem, found: Features | None, row_prior: Prior, colu
 
 
 def _singular_vectors(problem: Problem, rows: Weighting, columns: Weighting) -> patterns.Subspace | None:
-    """With the Gram matrix of the rows' raw features. A random pattern has none that are of use."""
+    """With the Gram matrix of the rows' raw features."""
     work = problem.size + 10 * (problem.height + problem.width)  # Every iteration also regresses each id on them.
     size = patterns.affordable_vectors(problem, work, FEWEST, MOST)
-    found = patterns.leading_subspace(problem, rows, columns, size, PASSES, _row_gram, problem.given_features[0])
-    vectors = slice(COUNT_FEATURES, COUNT_FEATURES + size)
-    strongest = np.linalg.eigvalsh(found.measured[vectors, vectors])[-1]
-    return found if strongest > patterns.ABOVE_RANDOM * patterns.random_edge(problem, rows, columns) else None
+    return patterns.leading_subspace(problem, rows, columns, size, PASSES, _row_gram, problem.given_features[0])
 
 
 def _given_effects(to_final: Array, prior: Prior) -> FeatureEffects | None:

@@ -10,7 +10,7 @@ from qmc_dask.factors import Factors, MeanFormula, Side, with_unknown
 from qmc_dask.kernels import products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.variational import Packed, Posterior, RowPrior, sweep
+from qmc_dask.kernels.variational import Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import Array, aligned, pad
 
 from .priors import inverse_in_free_lanes
@@ -81,7 +81,7 @@ def posteriors(block: Block, factors: Factors, known: Array, features: Array | N
         others = picked.means[:, columns.prior.pinned]
         own[:-1] = magnitudes.of_new_rows(block, others, typical_size)
         block, picked = magnitudes.divided(block, own[:-1], others), picked.magnified(1 / others)
-    packed, has_scales = Packed.of(picked), prior.scale_shape < math.inf
+    has_scales = prior.scale_shape < math.inf
     lacking = np.round(GRADES * new.lacking(block.counts)) / GRADES
     for share in np.unique(lacking):  # A sweep takes one precision, and passes over rows with no entries.
         some = (
@@ -90,8 +90,8 @@ def posteriors(block: Block, factors: Factors, known: Array, features: Array | N
         precision = inverse_in_free_lanes(new.covariance + np.diag(new.more_variances(share, features is not None)))
         row_prior = RowPrior(start.means, pad(precision, np.float32), prior.scale_shape)
         for wider in annealing(link):
-            sweep(some, wider, rows, row_prior, packed, steps // 4, with_terms=False)
-        sweep(some, link, rows, row_prior, packed, steps, with_scales=has_scales, with_terms=False)
+            sweep(some, wider, rows, row_prior, picked, steps // 4, with_terms=False)
+        sweep(some, link, rows, row_prior, picked, steps, with_scales=has_scales, with_terms=False)
     rows = rows.magnified(own)
     return Side(rows.means, rows.variances, rows.scales, with_unknown(block.counts), prior)
 
@@ -108,7 +108,7 @@ def effects_of(formula: MeanFormula, columns: Array) -> Array | None:
 
 def summed_effects(block: Block, effects: Array) -> Array:
     """Over each row's columns, padded."""
-    return products.multiply(block, np.ones(block.size, np.float32), pad(effects, np.float32))
+    return products.multiply(block, None, pad(effects, np.float32))
 
 
 def annealing(link: Link) -> list[Link]:

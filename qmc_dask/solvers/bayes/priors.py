@@ -245,9 +245,9 @@ class AppliedPrior(NamedTuple):
 
     def _moments(self, means: Array, scales: Array, variances: Array | None) -> Moments:
         lanes, counts = self.prior.lanes, self.counts.astype(np.float32)
-        present = (self.counts > 0).astype(np.float32)
+        present = self.features[:, 0].round()  # The constant. In a pilot, a column can be present with no entries.
         residuals = means - self.means
-        residuals[self.counts == 0] = 0
+        residuals[present == 0] = 0
         by_count, scatter = (means * counts[:, None]).T @ means, residuals.T @ residuals
         if variances is not None:
             by_count += np.diag(counts @ variances)
@@ -259,7 +259,7 @@ class AppliedPrior(NamedTuple):
                 float(np.exp(logs) @ present), float(logs.sum()), float(logs @ logs), float(informed.sum())
             )
         return Moments(
-            n=float(np.count_nonzero(self.counts)),
+            n=float(np.count_nonzero(present)),
             by_count=by_count[:lanes, :lanes].astype(float),
             scatter=scatter[:lanes, :lanes].astype(float),
             projections=(self.features.T @ residuals)[:, :lanes].astype(float),

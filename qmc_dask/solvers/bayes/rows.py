@@ -11,7 +11,7 @@ import numpy as np
 from qmc_dask.kernels import products
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.variational import ColumnTerms, Packed, Posterior, RowPrior, sweep
+from qmc_dask.kernels.variational import ColumnTerms, Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import Array, blank, pad
 from qmc_dask.likelihoods.base import Likelihood
 from qmc_dask.solvers.samples import Sample
@@ -52,9 +52,9 @@ class RowSums(NamedTuple):
 
 
 def improve_rows(
-    block: Block, rows: Posterior, features: Array, sample: Sample, packed: Packed, sent: Broadcast
+    block: Block, rows: Posterior, features: Array, sample: Sample, columns: Posterior, sent: Broadcast
 ) -> tuple[Posterior, FromRows, RowSums]:
-    phase, columns, priors = sent.phase, packed.unpacked, sent.prior.at(features, block.counts)
+    phase, priors = sent.phase, sent.prior.at(features, block.counts)
     rows = Posterior(
         padded_product(rows.means, sent.change_of_basis), blank(rows.means), rows.scales / sent.scale_divisor
     )
@@ -64,7 +64,7 @@ def improve_rows(
         sent.link,
         rows,
         RowPrior(priors.means, pad(sent.prior.precision, np.float32), scale_shape),
-        packed,
+        columns,
         steps=HIGH_SIGNAL_STEPS if sent.is_high_signal else 1,
         over_relaxation=phase.over_relaxation,
         with_scales=phase.has_scales,
@@ -72,8 +72,7 @@ def improve_rows(
     )
     row_squares = None
     if sent.is_high_signal:
-        ones = np.ones(block.size, np.float32)
-        row_squares = products.multiply_transposed(block, ones, rows.means**2 + rows.variances, len(columns.means))
+        row_squares = products.multiply_transposed(block, None, rows.means**2 + rows.variances, len(columns.means))
     return (
         rows,
         FromRows(terms, row_squares),

@@ -17,6 +17,13 @@ GROWING = range(2, 6)
 OVER_RELAXATION = 1.35
 MOMENTUM = 0.2
 
+# After a pilot, the columns, the priors and the link are nearly right, and the rows start afresh with their scales.
+PILOT_ITERATIONS = 9
+PILOTED_AGE = SCALES_FROM - 1
+CATCHING_UP = range(SCALES_FROM + 1, SCALES_UNTIL + 1)
+PILOTED_OVER_RELAXATION = 1.15
+PILOTED_TOL = 20  # Times the tolerance: the fall that may be forgone. The last step of the columns makes up half of it.
+
 # The noise shrinks by degrees, or spare lanes would settle on the largest rows for good.
 SLOW_ANNEALING, FAST_ANNEALING = 1.1, 1.3  # The most by which the inverse noise grows in an iteration.
 FORMING, FORMED = 1.5, 100  # The inverse noise between which the factors take shape. Elsewhere, slowness is waste.
@@ -35,18 +42,19 @@ class Phase(NamedTuple):
     may_stop: bool  # Whether every part has had its turn.
 
 
-def phase_at(age: int, wants_scales: bool, features_from: float, holds_lanes: bool) -> Phase:
+def phase_at(age: int, wants_scales: bool, features_from: float, holds_lanes: bool, is_piloted: bool) -> Phase:
     """`age` is the number of the iteration, counting those that a warm start is worth."""
+    hurried, over_relaxation = (CATCHING_UP, PILOTED_OVER_RELAXATION) if is_piloted else (GROWING, OVER_RELAXATION)
     return Phase(
-        over_relaxation=OVER_RELAXATION if age in GROWING else 1.0,
-        momentum=MOMENTUM if age in GROWING else 0.0,
+        over_relaxation=over_relaxation if age in hurried else 1.0,
+        momentum=MOMENTUM if age in hurried else 0.0,
         learns_link=age >= LINK_FROM,
         learns_priors=age >= PRIORS_FROM,
         holds_lanes=holds_lanes and age <= HELD_OPEN_UNTIL,
         has_scales=wants_scales and age >= SCALES_FROM,
         learns_scales=wants_scales and SCALES_FROM <= age <= SCALES_UNTIL,
         has_features=age >= features_from,
-        may_stop=age >= (HELD_OPEN_UNTIL if holds_lanes else FEATURES_FROM) + WINDOW,
+        may_stop=is_piloted or age >= (HELD_OPEN_UNTIL if holds_lanes else FEATURES_FROM) + WINDOW,
     )
 
 

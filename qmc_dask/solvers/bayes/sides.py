@@ -12,6 +12,7 @@ from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers.problem import Problem
 
 from . import features
+from .basis import padded_product
 from .features import Features
 from .priors import Prior
 from .stand_ins import Pair, stand_ins
@@ -48,6 +49,11 @@ def at_prior_mean(lines: range, prior: Prior) -> Posterior:
     means = aligned(len(lines), prior.lanes, np.float32)
     means[:, : prior.lanes] = prior.coefficients[0]
     return Posterior(means, blank(means), np.ones(len(lines), np.float32))
+
+
+def as_features_suggest(features: Array, prior: Prior) -> Posterior:
+    means = padded_product(features, prior.coefficients)
+    return Posterior(means, blank(means), np.ones(len(means), np.float32))
 
 
 def with_divided_scales(posterior: Posterior, divisor: float) -> Posterior:

@@ -6,20 +6,17 @@ entries, and its posterior is then far from diagonal.
 
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.data.observations import Observations, gather
+from qmc_dask.data.observations import Observations
 from qmc_dask.factors import Factors, counts_with_unknown
-from qmc_dask.kernels.block import Block, join
-from qmc_dask.kernels.random import derive, normals
+from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.variational import Posterior
 from qmc_dask.kernels.vectors import padded
 from qmc_dask.parallel import storing
 from qmc_dask.parallel.blocks import Blocks
-from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.base import Footprint, Report, Solver
 from qmc_dask.solvers.fields import Added, Record, Under
 from qmc_dask.solvers.planning import Planner
@@ -65,7 +62,8 @@ class Subsample(Solver):
         return State()
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
-        few, sampler = _with_some_rows(problem, self.share), Gibbs()
+        few, sampler = problem.with_some_rows(self.share), Gibbs()
+        few = replace(few, plan=Planner(sampler, few.data, few.rank, None).plan(few.runner))
         chain = sampler.start(few)
         for sweep in range(1, sampler.max_iter(few.data) + 1):
             problem.pulse("sampling")
@@ -81,21 +79,6 @@ class Subsample(Solver):
         rows = unknown.with_arrays((arrays | {"counts": counts_with_unknown(problem.counts_of_rows)}).__getitem__)
         spread = partial(storing.spread, problem.runner, problem.columns.layout.with_one_more_line())
         return state.sampled._replace(rows=rows, columns=state.sampled.columns.converted(spread, spread))
-
-
-def _with_some_rows(problem: Problem, share: float) -> Problem:
-    """On this machine's threads."""
-    block = join(problem.by_row.blocks.view(_some_rows, share, derive(problem.seed, 4)).collect())._replace(first=0)
-    runner = Runner(problem.runner.threads)
-    data = gather(problem.data.labels._replace(long_ids=np.arange(block.height)), [lambda: block], runner, None)
-    plan = Planner(Gibbs(), data, problem.rank, None).plan(runner)
-    return replace(problem, data=data, runner=runner, plan=plan, init=None)
-
-
-def _some_rows(block: Block, share: float, seed: int) -> Block:
-    """They do not depend on how the rows are cut into blocks."""
-    is_taken = normals(seed, block.first, block.height, 1)[:, 0] < NormalDist().inv_cdf(min(share, 1 - 1e-12))
-    return block.only_rows(is_taken)
 
 
 def _folded(block: Block, sampled: Factors) -> Posterior:

@@ -12,7 +12,7 @@ from qmc_dask.data import magnitudes
 from qmc_dask.factors import Factors, Side
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
-from qmc_dask.kernels.variational import Packed, Posterior, RowPrior, sweep
+from qmc_dask.kernels.variational import Posterior, RowPrior, sweep
 from qmc_dask.kernels.vectors import Array, pad
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.parallel.records import map_leaves
@@ -51,7 +51,7 @@ def updated(problem: Problem, factors: Factors, rows: Earlier, columns: Earlier)
     current = priors.copy()
     for links in turns:
         for own, (blocks, exchange) in enumerate(passes):
-            others = exchange.pull(current[1 - own].view(Packed.of))
+            others = exchange.pull(current[1 - own])
             current[own] = blocks.map(
                 _improved, current[own], priors[own], others, links, STEPS * len(turns), factors.lanes
             )
@@ -109,7 +109,7 @@ def _with_new(
 
 
 def _improved(
-    block: Block, rows: Posterior, prior: Posterior, columns: Packed, links: list[Link], steps: int, lanes: int
+    block: Block, rows: Posterior, prior: Posterior, columns: Posterior, links: list[Link], steps: int, lanes: int
 ) -> Posterior:
     rows = map_leaves(np.copy, rows)
     diagonals = np.divide(1, prior.variances, out=np.zeros_like(prior.variances), where=prior.variances > 0)

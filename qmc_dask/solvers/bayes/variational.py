@@ -19,12 +19,12 @@ from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
 from qmc_dask.kernels.links import GAUSSIAN, Link
 from qmc_dask.kernels.random import derive, normals
-from qmc_dask.kernels.variational import PINNED_IN_COLUMNS, PINNED_IN_ROWS, Packed, Posterior
+from qmc_dask.kernels.variational import PINNED_IN_COLUMNS, PINNED_IN_ROWS, Posterior
 from qmc_dask.kernels.vectors import Array, pad, padded
 from qmc_dask.parallel.blocks import Blocks
 from qmc_dask.solvers import settling
 from qmc_dask.solvers.base import Footprint, Report, Solver
-from qmc_dask.solvers.fields import InBlocks, Record, Under, Value
+from qmc_dask.solvers.fields import Added, InBlocks, Record, Under, Value
 from qmc_dask.solvers.problem import Problem
 from qmc_dask.solvers.schema import LINK
 
@@ -64,6 +64,7 @@ class State(NamedTuple):
     features: Features | None = None
     row_scale_divisor: float = 1.0  # The rows' scales have yet to be divided by this.
     losses: Array = np.empty(0)  # Of the last few iterations.
+    is_piloted: bool = False  # Whether it began where a fit of some of the rows ended.
 
     @property
     def is_annealing(self) -> bool:
@@ -85,6 +86,7 @@ SCHEMA = Record(
     features=Under("habits", FEATURES),
     row_scale_divisor="row_gauge",
     losses="losses",
+    is_piloted=Added(Value("piloted"), False),
 )
 
 
@@ -133,6 +135,9 @@ class Variational(Solver):
             )
 
     def start(self, problem: Problem) -> State:
+        return _after_pilot(self, problem) or self._first_state(problem)
+
+    def _first_state(self, problem: Problem) -> State:
         likelihood, rank = problem.likelihood, problem.rank
         link, offset = likelihood.start(problem.data)
         spread = likelihood.score_spread(problem.data)  # It is 1 unless thresholds are given with a small sigma.
@@ -196,9 +201,7 @@ class Variational(Solver):
         blocks, exchange = problem.by_row
         row_features, samples = features.of_rows(problem, state.features), problem.sample
         rows, from_rows, row_sums = exchange.push(
-            blocks.view(
-                improve_rows, state.rows, row_features, samples, exchange.pull(state.columns.view(Packed.of)), sent
-            )
+            blocks.view(improve_rows, state.rows, row_features, samples, exchange.pull(state.columns), sent)
         )
 
         get_row_sums = row_sums.first()
@@ -234,8 +237,7 @@ class Variational(Solver):
             age=state.age + 1,
             losses=settling.remember(state.losses, loss, schedule.WINDOW),
         )
-        has_settled = settling.has_settled(state.losses, schedule.WINDOW, problem.tol, schedule.RISE)
-        is_done = has_settled and phase.may_stop and not state.is_annealing
+        is_done = _has_settled(state, problem.tol) and phase.may_stop and not state.is_annealing
         record = {"loss": loss, "loss_change": settling.change(state.losses)}
         return state, Report(record, "the loss has settled" if is_done else "", usable=phase.learns_priors)
 
@@ -250,13 +252,51 @@ def _with_new_parts(solver: Variational, problem: Problem, state: State, phase: 
     if phase.has_scales and not state.row_prior.has_scales:
         state = state._replace(row_prior=state.row_prior.with_scales(), column_prior=state.column_prior.with_scales())
     if phase.has_features and state.features is None:
-        found, (in_rows, in_columns) = features.find(problem, _wants_pattern(solver, problem)), problem.n_given_features
-        state = state._replace(
-            features=found,
-            row_prior=state.row_prior.with_features(len(found.row_map), in_rows),
-            column_prior=state.column_prior.with_features(len(found.column_map), in_columns),
-        )
+        state = _with_features(problem, state, features.find(problem, _wants_pattern(solver, problem)))
     return state
+
+
+def _with_features(problem: Problem, state: State, found: Features) -> State:
+    in_rows, in_columns = problem.n_given_features
+    return state._replace(
+        features=found,
+        row_prior=state.row_prior.with_features(len(found.row_map), in_rows),
+        column_prior=state.column_prior.with_features(len(found.column_map), in_columns),
+    )
+
+
+def _after_pilot(solver: Variational, problem: Problem) -> State | None:
+    """The state that a fit of some of the rows leaves for all of them, if there is such a pilot and it is of use."""
+    if problem.init or problem.n_given_features[0] or not problem.pilot:  # A few rows would miss their rare features.
+        return None
+    pilot, wants_pattern = problem.pilot, _wants_pattern(solver, problem)
+    found = features.find(problem, wants_pattern) if wants_pattern or any(problem.n_given_features) else None
+    state = solver._first_state(pilot)
+    for iteration in range(1, schedule.PILOT_ITERATIONS + 1):
+        problem.pulse("fitting some of the rows")
+        if found and iteration == schedule.PRIORS_FROM:
+            state = _with_features(pilot, state, found.for_columns_of(pilot))
+        state, _ = solver.step(pilot, state, iteration)
+    # With little noise or heavy tails, rows that start afresh must be led to their places as the noise shrinks.
+    if state.is_annealing or _signal_to_noise(state) > HIGH_SIGNAL or state.link.freedom < math.inf:
+        return None
+    columns = problem.spread(problem.columns, state.columns.joined())
+    return state._replace(
+        rows=features.of_rows(problem, found).view(sides.as_features_suggest, state.row_prior),
+        columns=columns,
+        steps=columns.view(Steps.none),
+        age=schedule.PILOTED_AGE,
+        features=found,
+        row_scale_divisor=1.0,
+        losses=np.empty(0),
+        is_piloted=True,
+    )
+
+
+def _has_settled(state: State, tol: float) -> bool:
+    if state.is_piloted:  # Passes are dear, and their losses are exact enough to extrapolate.
+        return settling.yet_to_fall(state.losses) < schedule.PILOTED_TOL * tol
+    return settling.has_settled(state.losses, schedule.WINDOW, tol, schedule.RISE)
 
 
 def _with_random_lanes(columns: Posterior, span: range, lanes: slice, deviation: float, seed: int) -> Posterior:
@@ -303,7 +343,7 @@ def _phase(solver: Variational, problem: Problem, state: State) -> Phase:
     features_from = schedule.FEATURES_FROM if _wants_pattern(solver, problem) else math.inf
     if any(problem.n_given_features):
         features_from = schedule.PRIORS_FROM
-    return schedule.phase_at(state.age + 1, wants_scales, features_from, holds_lanes)
+    return schedule.phase_at(state.age + 1, wants_scales, features_from, holds_lanes, state.is_piloted)
 
 
 def _wants_pattern(solver: Variational, problem: Problem) -> bool:
