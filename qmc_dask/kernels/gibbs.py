@@ -27,10 +27,24 @@ from .links import (
     workspace,
 )
 from .random import fill_normal, gamma, normal, stream, uniform
-from .rows import assign, axpy, combine, dots, gather, gram, room_for_gram, transform, whiten
+from .rows import dots, gather, gram, in_room_for_gram, times, transform, whiten
 from .special import LOG_ROOT_2_PI, ROOT_2_PI, exp, log, mills, quantile
 from .variational import RowPrior
-from .vectors import Array, Vector, aligned, load, positive, simd_width, store, zeros
+from .vectors import (
+    Array,
+    Vector,
+    Width,
+    aligned,
+    blank,
+    load,
+    load_like,
+    positive,
+    simd_width,
+    store,
+    wide_zeros,
+    width_of,
+    zeros,
+)
 
 SERIES = 6  # Terms of the Pólya–Gamma series that are drawn. The rest add their mean.
 SQUARED_NOISE = NOISE_SLOPE  # The sampler has no other use for that line of the workspace.
@@ -119,12 +133,12 @@ def augment(link: Link, key: int, work: Array, n: int) -> None:
 @kernel
 def _draw(
     block: Block, link: Link, own: Draw, prior: RowPrior, others: Array, scales: Array, seed: int, overshoot: float,
-    work: Array, matrix: Array, root: Array, scratch: Array,
+    work: Array, matrix: Array, root: Array, scratch: Array, start: Array, width: Width,
 ) -> None:  # fmt: skip
-    gradient, difference, noise, whitened = scratch[0], scratch[1], scratch[2], scratch[3]
+    noise, spare, zero = scratch[0], scratch[1], wide_zeros(scratch, width)
     for i in range(len(block.starts) - 1):
         picks = block.columns[block.starts[i] : block.starts[i + 1]]
-        n, factor, key, change = len(picks), own.factors[i], stream(seed, block.first + i), 1.0
+        n, factor, key, change = len(picks), load_like(own.factors, i, zero), stream(seed, block.first + i), 1.0
         if n == 0:
             continue
         fill_edges(block, block.starts[i], n, link, work)
@@ -140,23 +154,18 @@ def _draw(
                 store(work, (SLOPE, e), change * load(work, (SLOPE, e)))
                 store(work, (CURVATURE, e), change * load(work, (CURVATURE, e)))
 
-        assign(difference, 1.0, prior.means[i])
-        axpy(difference, -1.0, factor)
-        combine(gradient, prior.precision, difference)
-        gather(gradient, others, picks, work[SLOPE])
-        for d in range(len(root)):
-            assign(matrix[d], 1.0, prior.precision[d])
-        gram(matrix, others, picks, work[CURVATURE])
+        pull = times(load_like(prior.means, i, zero) - factor, prior.precision, spare)
+        gradient = gather(others, picks, work[SLOPE], pull)
+        gram(matrix, start, others, picks, work[CURVATURE])
         for d in range(len(root)):
             # The pinned lane stays where it is. The others get enough to outweigh the rounding of float32.
             matrix[d, d] = matrix[d, d] * (1 + 1e-5) if prior.precision[d, d] else 1e32
-        whiten(root, matrix, prior.floor)
+        whiten(root, matrix, prior.floor, zero)
         fill_normal(stream(key, 2), noise)
-        transform(whitened, root, gradient)
-        assign(noise, math.sqrt(1 - overshoot**2), noise)
-        axpy(noise, 1 + overshoot, whitened)
-        combine(difference, root, noise)  # A Newton step to the conditional mean, plus a draw about it.
-        axpy(factor, 1.0, difference)
+        transform(spare, root, gradient)
+        # A Newton step to the conditional mean, plus a draw about it.
+        whitened = (1 + overshoot) * load_like(spare, 0, zero) + math.sqrt(1 - overshoot**2) * load_like(noise, 0, zero)
+        store(own.factors, i, factor + times(whitened, root, spare))
 
 
 def draw(
@@ -175,5 +184,6 @@ def draw(
     """
     scales = np.empty(0, np.float32) if scales is None else scales.copy()
     used, dtype = len(prior.precision), others.dtype
-    matrices = room_for_gram(used, dtype), aligned(used, used, dtype), aligned(4, used, dtype)
-    _draw(block, link, own, prior, others, scales, seed, overshoot, workspace(block.longest, dtype), *matrices)
+    start = in_room_for_gram(prior.precision)
+    scratch = workspace(block.longest, dtype), blank(start), aligned(used, used, dtype), aligned(2, used, dtype)
+    _draw(block, link, own, prior, others, scales, seed, overshoot, *scratch, start, width_of(others))

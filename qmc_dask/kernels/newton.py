@@ -16,8 +16,24 @@ from numpy.typing import DTypeLike
 from .block import Block
 from .jit import inline, kernel
 from .links import CURVATURE, GAUSSIAN, SCORE, SLOPE, SPARE, Link, fill_edges, line_total, measure, workspace
-from .rows import assign, axpy, combine, dot, dots, gather, gram, room_for_gram, scatter, transform, whiten
-from .vectors import Array, aligned, blank, load, pad, padded, simd_width, store, total, zeros
+from .rows import combine, dots, gather, gram, in_room_for_gram, scatter, times, transform, whiten
+from .vectors import (
+    Array,
+    Vector,
+    Width,
+    aligned,
+    blank,
+    load,
+    load_like,
+    pad,
+    padded,
+    simd_width,
+    store,
+    total,
+    wide_zeros,
+    width_of,
+    zeros,
+)
 
 NEWTON_STEPS = 60  # For a row, at most.
 ROUNDING = 1e-12  # A rise in a row's cost that is a smaller share of it than this is no overshoot.
@@ -54,16 +70,17 @@ class Totals(NamedTuple):
 
 @kernel
 def _gradients(
-    block: Block, link: Link, own: Array, others: Array, own_slopes: Array, column_slopes: Array, work: Array
-) -> float:
-    loss = 0.0
+    block: Block, link: Link, own: Array, others: Array, own_slopes: Array, column_slopes: Array, work: Array,
+    width: Width,
+) -> float:  # fmt: skip
+    loss, zero = 0.0, wide_zeros(own, width)
     for i in range(len(own)):
-        picks = block.columns[block.starts[i] : block.starts[i + 1]]
+        picks, w = block.columns[block.starts[i] : block.starts[i + 1]], load_like(own, i, zero)
         fill_edges(block, block.starts[i], len(picks), link, work)
-        dots(work[SCORE], others, picks, own[i])
+        dots(work[SCORE], others, picks, w)
         loss += measure(link.kind, work, len(picks))
-        gather(own_slopes[i], others, picks, work[SLOPE])
-        scatter(column_slopes, picks, work[SLOPE], own[i])
+        store(own_slopes, i, gather(others, picks, work[SLOPE], zero))
+        scatter(column_slopes, picks, work[SLOPE], w)
     return loss
 
 
@@ -71,13 +88,14 @@ def gradients(block: Block, link: Link, own: Array, others: Array) -> tuple[floa
     """The loss, and the slope of the log-likelihood in the rows' and in the columns' factors."""
     rank, work = own.shape[1], workspace(block.longest, own.dtype)
     own_slopes, column_slopes = blank(own), blank(others)
-    loss = _gradients(block, link, pad(own, own.dtype), pad(others, own.dtype), own_slopes, column_slopes, work)
+    own, others = pad(own, own.dtype), pad(others, own.dtype)
+    loss = _gradients(block, link, own, others, own_slopes, column_slopes, work, width_of(own))
     return loss, own_slopes[:, :rank].copy(), column_slopes[:, :rank].copy()
 
 
 @inline
 def _evaluate(
-    kind: int, work: Array, others: Array, picks: Array, w: Array, offset: float, refund: float
+    kind: int, work: Array, others: Array, picks: Array, w: Vector, offset: float, refund: float
 ) -> tuple[float, float, float]:
     """A row's loss, its refund and its slope in the offset. Leaves slopes and curvatures net of the refund."""
     n, squares = len(picks), zeros(work)
@@ -95,56 +113,50 @@ def _evaluate(
 
 class _Scratch(NamedTuple):
     work: Array
+    precision: Array  # The ridge's, with room for `gram`.
     hessian: Array
     root: Array  # rootᵀ root = H⁻¹
-    gradient: Array
-    whitened: Array  # The last step, as root times the negative gradient.
-    step: Array
+    spare: Array
 
 
 @inline
 def _optimise_row(
-    kind: int, w: Array, picks: Array, others: Array, offset: float, ridge: Ridge, floor: float, scratch: _Scratch
-) -> tuple[float, float, float]:
-    """Newton's method. Returns the cost, the loss and its slope in the offset, and leaves r, h and the root of H⁻¹."""
-    work, hessian, root, gradient, whitened, step = scratch
-    best, most_steps = np.inf, 1 if kind == GAUSSIAN else NEWTON_STEPS  # One step solves a quadratic.
+    kind: int, w: Vector, picks: Array, others: Array, offset: float, ridge: Ridge, floor: float, scratch: _Scratch
+) -> tuple[Vector, float, float, float]:
+    """Newton's method. Returns w, the cost, the loss and its slope in the offset; leaves r, h and the root of H⁻¹."""
+    work, precision, hessian, root, spare = scratch
+    best, step, most_steps = np.inf, zeros(w), 1 if kind == GAUSSIAN else NEWTON_STEPS  # One step solves a quadratic.
     for steps in range(most_steps + 1):
         loss, refunded, slope = _evaluate(kind, work, others, picks, w, offset, ridge.refund)
-        combine(gradient, ridge.precision, w)
-        cost = loss - refunded + 0.5 * dot(gradient, w)
+        pull = -times(w, ridge.precision, spare)
+        cost = loss - refunded - 0.5 * total(pull * w)
         if steps == most_steps:
             break
         if cost > best + ROUNDING * abs(best):  # Too far, as happens in the logit's flat tails: go halfway back.
-            assign(whitened, 0.5, whitened)
-            combine(step, root, whitened)
-            axpy(w, -1.0, step)
+            step = 0.5 * step
+            w -= step
             continue
-        best = cost
-        assign(gradient, -1.0, gradient)
-        gather(gradient, others, picks, work[SLOPE])
-        for d in range(len(root)):
-            assign(hessian[d], 1.0, ridge.precision[d])
-        gram(hessian, others, picks, work[CURVATURE])
-        whiten(root, hessian, floor)
-        transform(whitened, root, gradient)
-        if kind != GAUSSIAN and dot(whitened, whitened) < SOLVED * (1 + cost):
+        best, gradient = cost, gather(others, picks, work[SLOPE], pull)
+        gram(hessian, precision, others, picks, work[CURVATURE])
+        whiten(root, hessian, floor, w)
+        transform(spare, root, gradient)
+        step = combine(spare, root, w)
+        if kind != GAUSSIAN and total(step * gradient) < SOLVED * (1 + cost):
             break
-        combine(step, root, whitened)
-        axpy(w, 1.0, step)
-    return cost, loss, slope
+        w += step
+    return w, cost, loss, slope
 
 
 @inline
 def _keep_derivatives(
-    solution: Solution, i: int, start: int, n: int, penalty: float, scratch: _Scratch
+    solution: Solution, i: int, start: int, n: int, penalty: float, scratch: _Scratch, zero: Vector
 ) -> tuple[float, float]:
     """Copy what products need of row i. Returns Σ h, and the row's effective parameters, rank − penalty · trace H⁻¹."""
-    work, root = scratch.work, scratch.root
-    curvature = freedom = 0.0
+    work, root, squares, curvature = scratch.work, scratch.root, zero, 0.0
     for d in range(len(root)):
-        freedom += 1 - penalty * dot(root[d], root[d])
-        for k in range(len(root)):
+        line = load_like(root, d, zero)
+        squares += line * line
+        for k in range(d + 1):
             solution.roots[i, d, k] = root[d, k]
     for e in range(n):
         curvature += work[CURVATURE, e]
@@ -154,25 +166,26 @@ def _keep_derivatives(
     if len(solution.slopes):
         for e in range(n):
             solution.slopes[start + e] = work[SLOPE, e]
-    return curvature, freedom
+    return curvature, len(root) - penalty * total(squares)
 
 
 @kernel
 def _solve(
     block: Block, link: Link, offset: float, ridge: Ridge, floor: float, others: Array, solution: Solution,
-    column_slopes: Array, scratch: _Scratch,
+    column_slopes: Array, scratch: _Scratch, width: Width,
 ) -> tuple[float, float, float, float, float]:  # fmt: skip
-    with_derivatives = len(column_slopes) > 0
+    with_derivatives, zero = len(column_slopes) > 0, wide_zeros(others, width)
     costs = losses = slopes = curvatures = freedoms = 0.0
     for i in range(len(solution.factors)):
-        start, stop, w = block.starts[i], block.starts[i + 1], solution.factors[i]
+        start, stop, w = block.starts[i], block.starts[i + 1], load_like(solution.factors, i, zero)
         picks = block.columns[start:stop]
         fill_edges(block, start, len(picks), link, scratch.work)
-        cost, loss, slope = _optimise_row(link.kind, w, picks, others, offset, ridge, floor, scratch)
+        w, cost, loss, slope = _optimise_row(link.kind, w, picks, others, offset, ridge, floor, scratch)
+        store(solution.factors, i, w)
         costs, losses, slopes = costs + cost, losses + loss, slopes + slope
         if with_derivatives:
             scatter(column_slopes, picks, scratch.work[SLOPE], w)
-            curvature, freedom = _keep_derivatives(solution, i, start, len(picks), ridge.least, scratch)
+            curvature, freedom = _keep_derivatives(solution, i, start, len(picks), ridge.least, scratch, zero)
             curvatures, freedoms = curvatures + curvature, freedoms + freedom
     return costs, losses, slopes, curvatures, freedoms
 
@@ -225,13 +238,10 @@ def _solve_into(
     if ridge.refund:  # Along a row's own columns, that leaves only the entries' weights.
         floor = min(floor, float(block.weights.min(initial=1.0)))
     ridge = ridge._replace(precision=pad(ridge.precision, float))
-    scratch = _Scratch(
-        workspace(block.longest, float),
-        room_for_gram(rank, float),
-        aligned(rank, rank, float),
-        *aligned(3, rank, float),
-    )
-    sums = _solve(block, link, offset, ridge, floor, pad(others, float), solution, column_slopes, scratch)
+    precision, others = in_room_for_gram(ridge.precision), pad(others, float)
+    work, root, (spare,) = workspace(block.longest, float), aligned(rank, rank, float), aligned(1, rank, float)
+    scratch = _Scratch(work, precision, blank(precision), root, spare)
+    sums = _solve(block, link, offset, ridge, floor, others, solution, column_slopes, scratch, width_of(others))
     return Totals(*sums, column_slopes[:, :rank])
 
 
@@ -242,7 +252,7 @@ FROM_COLUMNS, FROM_ROW, COEFFICIENT = SCORE, SPARE, SLOPE
 @kernel
 def _product(
     block: Block, solution: Solution, refund: float, others: Array, direction: Array, shift: float,
-    out: Array, work: Array, scratch: Array,
+    out: Array, work: Array, spare: Array, width: Width,
 ) -> float:  # fmt: skip
     """Let each column move by D and the offset by δ, so that a score moves by x = w·D + δ + δw·v.
 
@@ -251,10 +261,9 @@ def _product(
 
     Gauss–Newton products leave out both terms in r.
     """
-    right_side, whitened, row_change, in_offset = scratch[0], scratch[1], scratch[2], 0.0
-    is_exact = len(solution.slopes) > 0
+    in_offset, is_exact, zero = 0.0, len(solution.slopes) > 0, wide_zeros(others, width)
     for i in range(len(solution.factors)):
-        start, stop, w = block.starts[i], block.starts[i + 1], solution.factors[i]
+        start, stop, w = block.starts[i], block.starts[i + 1], load_like(solution.factors, i, zero)
         picks, n = block.columns[start:stop], stop - start
         for e in range(0, n, simd_width(work)):
             h = load(solution.curvatures, start + e) if len(solution.curvatures) else zeros(work) + (1 - refund)
@@ -265,12 +274,11 @@ def _product(
         for e in range(0, n, simd_width(work)):
             h = load(work, (CURVATURE, e))
             store(work, (COEFFICIENT, e), -(h * (load(work, (FROM_COLUMNS, e)) + shift) + refund * shift))
-        assign(right_side, 0.0, w)
-        gather(right_side, others, picks, work[COEFFICIENT])
+        right_side = gather(others, picks, work[COEFFICIENT], zero)
         if is_exact:
-            gather(right_side, direction, picks, solution.slopes[start:stop])
-        transform(whitened, solution.roots[i], right_side)
-        combine(row_change, solution.roots[i], whitened)
+            right_side = gather(direction, picks, solution.slopes[start:stop], right_side)
+        transform(spare, solution.roots[i], right_side)
+        row_change = combine(spare, solution.roots[i], zero)
 
         # How the gradients change.
         dots(work[FROM_ROW], others, picks, row_change)
@@ -283,8 +291,7 @@ def _product(
         in_offset += total(sums)
         scatter(out, picks, work[COEFFICIENT], w)
         if is_exact:
-            assign(row_change, -1.0, row_change)
-            scatter(out, picks, solution.slopes[start:stop], row_change)
+            scatter(out, picks, solution.slopes[start:stop], -row_change)
     return in_offset
 
 
@@ -296,5 +303,5 @@ def product(
     `others` and `direction` are padded, and have the precision of the solution.
     """
     out, work = blank(others), workspace(block.longest, others.dtype)
-    scratch = aligned(3, others.shape[1], others.dtype)
-    return out, _product(block, solution, refund, others, direction, shift, out, work, scratch)
+    (spare,) = aligned(1, others.shape[1], others.dtype)
+    return out, _product(block, solution, refund, others, direction, shift, out, work, spare, width_of(others))

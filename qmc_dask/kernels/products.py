@@ -7,20 +7,20 @@ import numpy as np
 from .block import Block
 from .jit import inline, kernel
 from .rows import dot, gather, scatter
-from .vectors import Array, aligned, load, pad, simd_width, total, zeros
+from .vectors import Array, Width, aligned, load, load_like, pad, simd_width, store, total, wide_zeros, width_of, zeros
 
 
 def multiply(block: Block, entries: Array | None, right: Array) -> Array:
     """B @ right, where B has the block's pattern and these entries, or else ones."""
     out = aligned(block.height, right.shape[1], right.dtype)
-    _multiply(block.starts, block.columns, *_or_ones(block, entries, right), right, out)
+    _multiply(block.starts, block.columns, *_or_ones(block, entries, right), right, out, _strip(out))
     return out
 
 
 def multiply_transposed(block: Block, entries: Array | None, left: Array, width: int) -> Array:
     """Bᵀ @ left, for a matrix with `width` columns."""
     out = aligned(width, left.shape[1], left.dtype)
-    _multiply_transposed(block.starts, block.columns, *_or_ones(block, entries, left), left, out)
+    _multiply_transposed(block.starts, block.columns, *_or_ones(block, entries, left), left, out, _strip(out))
     return out
 
 
@@ -56,16 +56,29 @@ def _or_ones(block: Block, entries: Array | None, like: Array) -> tuple[Array, A
     return entries, block.starts
 
 
+def _strip(matrix: Array) -> Width:
+    """The width that is worked on at a time. With only two, there is little to compile."""
+    return (0,) if len(width_of(matrix)) % 2 else (0, 0)
+
+
 @kernel
-def _multiply(starts: Array, columns: Array, entries: Array, firsts: Array, right: Array, out: Array) -> None:
+def _multiply(
+    starts: Array, columns: Array, entries: Array, firsts: Array, right: Array, out: Array, strip: Width
+) -> None:
+    zero = wide_zeros(out, strip)
     for i in range(len(out)):
-        gather(out[i], right, columns[starts[i] : starts[i + 1]], entries[firsts[i] :])
+        for k in range(0, out.shape[1], simd_width(zero)):
+            store(out, (i, k), gather(right, columns[starts[i] : starts[i + 1]], entries[firsts[i] :], zero, k))
 
 
 @kernel
-def _multiply_transposed(starts: Array, columns: Array, entries: Array, firsts: Array, left: Array, out: Array) -> None:
+def _multiply_transposed(
+    starts: Array, columns: Array, entries: Array, firsts: Array, left: Array, out: Array, strip: Width
+) -> None:
+    zero = wide_zeros(out, strip)
     for i in range(len(left)):
-        scatter(out, columns[starts[i] : starts[i + 1]], entries[firsts[i] :], left[i])
+        for k in range(0, out.shape[1], simd_width(zero)):
+            scatter(out, columns[starts[i] : starts[i + 1]], entries[firsts[i] :], load_like(left, (i, k), zero), k)
 
 
 @kernel

@@ -36,6 +36,7 @@ from .links import (
     line_total,
     workspace,
 )
+from .rows import dots, fetch, times
 from .vectors import (
     Array,
     Vector,
@@ -43,13 +44,11 @@ from .vectors import (
     aligned,
     blank,
     load,
-    load_wide,
+    load_like,
     positive,
-    prefetch,
     read,
     simd_width,
     store,
-    store_totals,
     total,
     wide_zeros,
     width_of,
@@ -113,7 +112,7 @@ def sweep(
         block, link, rows, prior, columns, gradients, noise_slopes, work, scratch, width_of(scratch),
         steps, over_relaxation,
     )  # fmt: skip
-    pinned = len(prior.precision) + PINNED_IN_COLUMNS  # See `_contribute`.
+    pinned = len(prior.precision) + PINNED_IN_COLUMNS  # See `_sweep`.
     curvatures = gradients[:, pinned].copy()
     gradients[:, pinned] = 0
     return ColumnTerms(gradients, curvatures, noise_slopes if with_noise_slopes else None)
@@ -124,12 +123,12 @@ def _sweep(
     block: Block, link: Link, rows: Posterior, prior: RowPrior, columns: Posterior, gradients: Array,
     noise_slopes: Array, work: Array, scratch: Array, width: Width, steps: int, over_relaxation: float,
 ) -> None:  # fmt: skip
-    used, ahead = len(prior.precision), gradients if len(gradients) else columns.means  # The second is only prefetched.
-    diagonal, spare = scratch[0], scratch[1]
+    used, ahead = len(prior.precision), gradients if len(gradients) else columns.means  # Which is only prefetched.
+    diagonal, spare, zero = scratch[0], scratch[1], wide_zeros(scratch, width)
     for d in range(used):
         diagonal[d] = prior.precision[d, d]
     spare[used + PINNED_IN_COLUMNS] = 1
-    is_free, is_pinned_in_columns = positive(load_wide(diagonal, 0, width), 1.0, 0.0), load_wide(spare, 0, width)
+    is_free, is_pinned_in_columns = positive(load_like(diagonal, 0, zero), 1.0, 0.0), load_like(spare, 0, zero)
     for i in range(len(block.starts) - 1):
         start, stop = block.starts[i], block.starts[i + 1]
         picks, n = block.columns[start:stop], stop - start
@@ -137,36 +136,39 @@ def _sweep(
             continue
         for d in range(used if len(prior.diagonals) else 0):
             prior.precision[d, d] = diagonal[d] = prior.diagonals[i, d]
-        _look_ahead(block.columns[stop : stop + min(n, 16)], columns, ahead, width)
-        u, s = load_wide(rows.means, (i, 0), width), wide_zeros(spare, width)
-        pull = _product(prior.precision, load_wide(prior.means, (i, 0), width) - u, spare, width)  # P (μ − u)
+        for j in block.columns[stop : stop + min(n, 16)]:  # A short row would spend most of its time waiting for them.
+            fetch(columns.means, j, zero)
+            fetch(columns.variances, j, zero)
+            fetch(ahead, j, zero)
+        u, s = load_like(rows.means, i, zero), zero
+        pull = times(load_like(prior.means, i, zero) - u, prior.precision, spare)  # P (μ − u)
         from_row = 0.0  # Σ w s·v²: what the row's own variance adds to its expected squared residuals.
         for _ in range(steps):
             fill_edges(block, start, n, link, work)
             apply_scales(work, picks, rows.scales[i], columns.scales)
-            _dots(work[SCORE], columns.means, picks, u, width)
+            dots(work[SCORE], columns.means, picks, u)
             differentiate(link, work, n)
-            from_entries, squares = _sum_over_entries(columns.means, ahead, picks, work, width)
-            t = _sum_of_variances(columns.variances, picks, work, width)
+            from_entries, squares = _sum_over_entries(columns.means, ahead, picks, work, zero)
+            t = _sum_of_variances(columns.variances, picks, work, zero)
             gradient = from_entries - t * u + pull
-            s = is_free / (load_wide(diagonal, 0, width) + squares + t + (1.0 - is_free))
+            s = is_free / (load_like(diagonal, 0, zero) + squares + t + (1.0 - is_free))
             from_row, from_columns = total(s * squares), total(t * (u * u + s))
 
             direction = s * gradient
-            bend = _product(prior.precision, direction, spare, width)
-            _dots(work[SPARE], columns.means, picks, direction, width)
+            bend = times(direction, prior.precision, spare)
+            dots(work[SPARE], columns.means, picks, direction)
             slope, curvature = total(gradient * direction), total((t * direction + bend) * direction)
             length = over_relaxation * _line_search(link.kind, work, n, slope, curvature)
             u, pull = u + length * direction, pull - length * bend
             _update_slopes(work, n, length)
             if prior.scale_shape < np.inf:
                 rows.scales[i] = _next_scale(link, rows.scales[i], prior.scale_shape, work, n, from_row + from_columns)
-        store(rows.means, (i, 0), u)
-        store(rows.variances, (i, 0), s)
+        store(rows.means, i, u)
+        store(rows.variances, i, s)
         if len(gradients):
             # The lane where v is pinned to 1 needs no gradient. With u = 0 and s = −1, it sums w at no cost.
             u, s = positive(is_pinned_in_columns, 0.0, u), positive(is_pinned_in_columns, -1.0, s)
-            _contribute(gradients, columns.means, picks, work, u, s, width)
+            _contribute(gradients, columns.means, picks, work, u, s)
         if len(noise_slopes):
             share = np.float32(from_row / n)
             for e in range(n):
@@ -174,65 +176,27 @@ def _sweep(
 
 
 @inline
-def _look_ahead(picks: Array, columns: Posterior, gradients: Array, width: Width) -> None:
-    """Ask for the columns that come next. A short row would otherwise spend most of its time waiting for them."""
-    for j in picks:
-        _fetch(columns.means, j, width)
-        _fetch(columns.variances, j, width)
-        _fetch(gradients, j, width)
-
-
-@inline
-def _fetch(matrix: Array, j: int, width: Width) -> None:
-    for k in range(len(width)):
-        prefetch(matrix, (j, k * simd_width(matrix)))
-
-
-@inline
-def _product(matrix: Array, x: Vector, spare: Array, width: Width) -> Vector:
-    store(spare, 0, x)
-    even = odd = wide_zeros(spare, width)
-    for d in range(1, len(matrix), 2):
-        even += read(spare, d - 1) * load_wide(matrix, (d - 1, 0), width)
-        odd += read(spare, d) * load_wide(matrix, (d, 0), width)
-    if len(matrix) % 2:
-        even += read(spare, len(matrix) - 1) * load_wide(matrix, (len(matrix) - 1, 0), width)
-    return even + odd
-
-
-@inline
-def _dots(out: Array, matrix: Array, picks: Array, x: Vector, width: Width) -> None:
-    last = len(picks) - 1
-    for e in range(0, len(picks), 4):
-        a = x * load_wide(matrix, (read(picks, e), 0), width)
-        b = x * load_wide(matrix, (read(picks, min(e + 1, last)), 0), width)
-        c = x * load_wide(matrix, (read(picks, min(e + 2, last)), 0), width)
-        d = x * load_wide(matrix, (read(picks, min(e + 3, last)), 0), width)
-        store_totals(out, e, (a, b, c, d))
-    store(out, last + 1, zeros(out))
-
-
-@inline
-def _sum_over_entries(means: Array, gradients: Array, picks: Array, work: Array, width: Width) -> tuple[Vector, Vector]:
+def _sum_over_entries(means: Array, gradients: Array, picks: Array, work: Array, zero: Vector) -> tuple[Vector, Vector]:
     """Σ g v and Σ w v². The columns' `gradients` are only fetched, as they will be needed next."""
-    slopes, curvatures = work[SLOPE], work[CURVATURE]
-    gradient = squares = wide_zeros(means, width)
+    slopes, curvatures, gradient, squares = work[SLOPE], work[CURVATURE], zero, zero
     for e in range(len(picks)):
-        v = load_wide(means, (read(picks, e), 0), width)
-        _fetch(gradients, read(picks, e), width)
+        v = load_like(means, read(picks, e), zero)
+        fetch(gradients, read(picks, e), zero)
         gradient += read(slopes, e) * v
         squares += read(curvatures, e) * v * v
     return gradient, squares
 
 
 @inline
-def _sum_of_variances(variances: Array, picks: Array, work: Array, width: Width) -> Vector:
+def _sum_of_variances(variances: Array, picks: Array, work: Array, zero: Vector) -> Vector:
     """Σ w t. In a long row it is a small term, so some of the entries stand for all, and spare fetching the others."""
-    sums, weight = wide_zeros(variances, width), np.float32(TINY)
-    for e in range(0, len(picks), min(1 + len(picks) // FEW_ENTRIES, LONGEST_STRIDE)):
-        sums += read(work[CURVATURE], e) * load_wide(variances, (read(picks, e), 0), width)
+    sums, weight, stride = zero, np.float32(TINY), min(1 + len(picks) // FEW_ENTRIES, LONGEST_STRIDE)
+    e = 0
+    while e < len(picks):  # A range would divide by its step.
+        sums += read(work[CURVATURE], e) * load_like(variances, read(picks, e), zero)
         weight += read(work[CURVATURE], e)
-    return sums * (line_total(work, CURVATURE, len(picks)) / weight)
+        e += stride
+    return sums if stride == 1 else sums * (line_total(work, CURVATURE, len(picks)) / weight)
 
 
 @inline
@@ -266,12 +230,10 @@ def _next_scale(link: Link, scale: float, shape: float, work: Array, n: int, fro
 
 
 @inline
-def _contribute(
-    gradients: Array, columns: Array, picks: Array, work: Array, u: Vector, s: Vector, width: Width
-) -> None:
+def _contribute(gradients: Array, means: Array, picks: Array, work: Array, u: Vector, s: Vector) -> None:
     """Add g u − w s∘v to each column's gradient."""
     slopes, curvatures = work[SLOPE], work[CURVATURE]
     for e in range(len(picks)):
-        at = (read(picks, e), 0)
-        so_far, v = load_wide(gradients, at, width), load_wide(columns, at, width)
-        store(gradients, at, so_far + read(slopes, e) * u - read(curvatures, e) * (s * v))
+        j = read(picks, e)
+        change = load_like(gradients, j, u) + read(slopes, e) * u
+        store(gradients, j, change - read(curvatures, e) * (s * load_like(means, j, u)))

@@ -145,6 +145,7 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     if isinstance(index, types.BaseTuple):
         given = list(zip(cgutils.unpack_tuple(builder, values[1]), index, strict=True))
     indices = [context.cast(builder, *pair, types.intp) for pair in given]
+    indices += [context.get_constant(types.intp, 0)] * (kind.ndim - len(indices))
     array = context.make_array(kind)(context, builder, values[0])
     return cgutils.get_item_pointer(context, builder, kind, array, indices)
 
@@ -161,18 +162,28 @@ def _put(builder: Any, x: Any, address: Any) -> None:
     builder.store(x, builder.bitcast(address, x.type.as_pointer()), align=4)
 
 
-@intrinsic
-def simd_width(_: Any, array: Any) -> Any:
-    """How many of this array's numbers fill a vector."""
-    count = VectorType(array.dtype).lanes
-    return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
+def _vector_for(like: Any) -> VectorType:
+    return like if isinstance(like, VectorType) else VectorType(like.dtype)
 
 
 @intrinsic
-def zeros(_: Any, array: Any) -> Any:
-    """A vector of zeros in this array's precision."""
-    vector = VectorType(array.dtype)
-    return vector(array), lambda *_: vector.floats(None)
+def simd_width(_: Any, like: Any) -> Any:
+    """The lanes of a vector, or how many of an array's numbers fill one."""
+    count = _vector_for(like).lanes
+    return types.intp(like), lambda context, *_: context.get_constant(types.intp, count)
+
+
+@intrinsic
+def zeros(_: Any, like: Any) -> Any:
+    """Like another vector, or in an array's precision."""
+    vector = _vector_for(like)
+    return vector(like), lambda *_: vector.floats(None)
+
+
+@intrinsic
+def wide_zeros(_: Any, array: Any, width: Any) -> Any:
+    vector = VectorType(array.dtype, len(width))
+    return vector(array, width), lambda *_: vector.floats(None)
 
 
 @intrinsic
@@ -183,16 +194,9 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def load_wide(_: Any, array: Any, index: Any, width: Any) -> Any:
-    """The wide vector that starts at ``array[index]``."""
-    vector = VectorType(array.dtype, len(width))
-    return vector(array, index, width), _loader(vector)
-
-
-@intrinsic
-def wide_zeros(_: Any, array: Any, width: Any) -> Any:
-    vector = VectorType(array.dtype, len(width))
-    return vector(array, width), lambda *_: vector.floats(None)
+def load_like(_: Any, array: Any, index: Any, like: Any) -> Any:
+    """As `load`, but as wide as another vector."""
+    return like(array, index, like), _loader(like)
 
 
 @intrinsic

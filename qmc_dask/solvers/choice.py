@@ -13,8 +13,8 @@ lazy from .bayes.gibbs import Gibbs
 lazy from .bayes.subsample import Subsample, share_of_rows
 lazy from .bayes.variational import Variational
 
-QUICK = 2e9  # The most work at which "auto" still samples. A fit then takes about ten seconds.
-TABLE_PATIENCE = 4  # Times that, since on a table the sampler is so much the more accurate.
+QUICK = 1e9  # The most work at which "auto" still samples. A fit then takes about five seconds.
+TABLE_PATIENCE = 8  # Times that, since on a table the sampler is so much the more accurate.
 
 
 def named(solver: Any, **options: Any) -> Solver | None:
@@ -37,7 +37,9 @@ def choose(solver: Any, data: Observations, rank: int | None) -> Solver:
     if (chosen := named(solver)) is not None:
         return chosen
     lanes = (rank or Gibbs().choose_rank(data)) + 2
-    work = (data.n_observations + 10 * sum(data.shape)) * max(lanes, lanes**2 / 32) * min(Gibbs().max_iter(data), 250)
+    work = (
+        (data.n_observations + 10 * sum(data.shape)) * max(lanes, lanes**2 / 32) * min(sum(Gibbs().sweeps(data)), 125)
+    )
     if work <= QUICK:
         return Gibbs()
     if data.labels.is_table and (share := share_of_rows(data)) * work <= TABLE_PATIENCE * QUICK:

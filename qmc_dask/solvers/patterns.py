@@ -3,7 +3,6 @@
 The very first does little but restate the counts, and would swamp the others. So they are found apart from it.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,9 +41,8 @@ class Weighting(NamedTuple):
 
     def sums(self, block: Block, vectors: Array) -> Array:
         """For each row, its weight times the sum of its columns' vectors."""
-        return self.applied(products.multiply(block, None, pad(vectors, np.float32)), block.counts)[
-            :, : vectors.shape[1]
-        ]
+        sums = products.multiply(block, None, pad(vectors, np.float32))
+        return self.applied(sums[:, : vectors.shape[1]], block.counts)
 
 
 class Subspace(NamedTuple):
@@ -52,47 +50,47 @@ class Subspace(NamedTuple):
     image: Blocks[Array]  # Aᵀ A basis
     measured: Any
 
+    @classmethod
+    def of(cls, problem: Problem, rows: Weighting, columns: Weighting, basis: Blocks[Array], *measure: Any) -> Subspace:
+        """It takes a pass, over which any ``measure[0](block, its rows of A basis, *measure[1:])`` is summed."""
+        (blocks, exchange), counts = problem.by_row, problem.counts_of_columns
+        pulled = exchange.pull(basis.view(columns.applied, counts))
+        _, sums, totals = exchange.push(blocks.view(_multiply, pulled, rows, *measure))
+        return cls(basis, sums.view(columns.applied, counts), totals.first()() if measure else None)
+
     def eigenpairs(self) -> tuple[Array, Array]:
         """Of AᵀA within it, weakest first. The vectors are in terms of the basis."""
         return np.linalg.eigh(self.basis.sum(_products, self.image))
 
 
-def leading_subspace(
-    problem: Problem, rows: Weighting, columns: Weighting, size: int, passes: int,
-    measure: Callable[..., Any] | None = None, *beside: Any,
-) -> Subspace | None:  # fmt: skip
-    """By subspace iteration. A random pattern has none that is of use.
+def leading_vectors(
+    problem: Problem, rows: Weighting, columns: Weighting, size: int, passes: int
+) -> Blocks[Array] | None:
+    """An orthonormal basis near them, by subspace iteration.
 
-    Any pilot makes the passes, and one more over all the rows refines its result. Any
-    ``measure(block, its rows of A basis, *beside)`` is summed over the last pass.
+    Any pilot makes the passes, and one more. If it shows the pattern to be random, there is no basis.
     """
-    counts, pilot = problem.counts_of_columns, problem.pilot
-    if not pilot:
-        start = problem.columns.view(_random_vectors, counts, derive(problem.seed, 1), size)
-    elif rough := leading_subspace(pilot, rows, columns.for_share(pilot.size / problem.size), size, passes):
-        start, passes = problem.spread(problem.columns, rough.image.joined()), 1
-    else:
+    some = problem.pilot or problem
+    in_some = columns.for_share(some.size / problem.size)
+    vectors = some.columns.view(_random_vectors, some.counts_of_columns, derive(problem.seed, 1), size)
+    for _ in range(passes + (some is not problem)):
+        found = Subspace.of(some, rows, in_some, _apart_from_first(some, in_some, vectors))
+        vectors = found.image
+    if some is problem:
+        return _apart_from_first(problem, columns, vectors)
+    if not stands_out(found.eigenpairs()[0][-1], some, rows, in_some):
         return None
-    first_vector = counts.view(_first_vector, columns)
-
-    def deflated(vectors: Blocks[Array]) -> Blocks[Array]:
-        vectors, (along, square) = vectors.map_sum(_with_component, first_vector)
-        return vectors.view(_without_component, first_vector, along / square)
-
-    def multiply(basis: Blocks[Array]) -> tuple[Blocks[Array], tuple[Blocks[Array], Any]]:
-        image, get_total = _image(problem, rows, columns, basis, measure, *beside)
-        return deflated(image), (image, get_total())
-
-    basis, _, (image, measured) = spectral.subspace_iteration(multiply, deflated(start), passes)
-    found = Subspace(basis, image, measured)
-    return found if found.eigenpairs()[0][-1] > ABOVE_RANDOM * random_edge(problem, rows, columns) else None
+    return _apart_from_first(problem, columns, problem.spread(problem.columns, vectors.joined()))
 
 
-def with_first_vector(problem: Problem, rows: Weighting, columns: Weighting, found: Subspace) -> Subspace:
-    """With the weighted counts too, so that it spans the first singular vector. It takes one more quick pass."""
+def with_first_vector(problem: Problem, columns: Weighting, basis: Blocks[Array]) -> Blocks[Array]:
+    """With the weighted counts too, so that it spans the first singular vector."""
     first = spectral.orthonormal(problem.counts_of_columns.view(_first_vector, columns).view(np.reshape, (-1, 1)))
-    image, _ = _image(problem, rows, columns, first, None)
-    return found._replace(basis=first.view(_beside, found.basis), image=image.view(_beside, found.image))
+    return first.map(_beside, basis)
+
+
+def stands_out(eigenvalue: float, problem: Problem, *weightings: Weighting) -> bool:
+    return eigenvalue > ABOVE_RANDOM * random_edge(problem, *weightings)
 
 
 def affordable_vectors(problem: Problem, entries: int, fewest: int, most: int) -> int:
@@ -124,13 +122,11 @@ def _weighted_counts(problem: Problem, weightings: tuple[Weighting, ...]) -> lis
     return [n * weighting.of(n).astype(float) ** 2 for n, weighting in zip(counts, weightings, strict=True)]
 
 
-def _image(
-    problem: Problem, rows: Weighting, columns: Weighting, basis: Blocks[Array], *measure: Any
-) -> tuple[Blocks[Array], Callable[[], Any]]:
-    (blocks, exchange), counts = problem.by_row, problem.counts_of_columns
-    pulled = exchange.pull(basis.view(columns.applied, counts))
-    _, sums, totals = exchange.push(blocks.view(_multiply, pulled, rows, *measure))
-    return sums.view(columns.applied, counts), totals.first()
+def _apart_from_first(problem: Problem, columns: Weighting, vectors: Blocks[Array]) -> Blocks[Array]:
+    """And orthonormal."""
+    first = problem.counts_of_columns.view(_first_vector, columns)
+    vectors, (along, square) = vectors.map_sum(_with_component, first)
+    return spectral.orthonormal(vectors.view(_without_component, first, along / square))
 
 
 def _products(basis: Array, image: Array) -> Array:
@@ -157,7 +153,9 @@ def _without_component(vectors: Array, direction: Array, along: Array) -> Array:
     return vectors - np.outer(direction, along)
 
 
-def _multiply(block: Block, basis: Array, rows: Weighting, measure: Any, *beside: Any) -> tuple[None, Array, Any]:
+def _multiply(
+    block: Block, basis: Array, rows: Weighting, measure: Any = None, *beside: Any
+) -> tuple[None, Array, Any]:
     sums = rows.sums(block, basis)
     image = products.multiply_transposed(block, None, pad(rows.applied(sums, block.counts), np.float32), len(basis))
     return None, image[:, : basis.shape[1]], measure(block, sums, *beside) if measure else 0

@@ -24,7 +24,7 @@ COLUMNS = Weighting(0.3, rarity=5)  # A column with an entry or two shows little
 ROW_PADDING = 0.5  # As a share of the mean count.
 FEWEST, MOST = 64, 256  # Singular vectors.
 MOST_NUMBERS = 2**26  # In all tastes. A very wide matrix gets fewer vectors, down to 16.
-PASSES, PASSES_IF_FLAT = 3, 8  # The most vectors get one more, as their weakest lie close together.
+PASSES, PASSES_IF_FLAT = 2, 7  # The most vectors get one more, as their weakest lie close together.
 FLAT = 0.15  # Vectors that catch less than this share of the pattern's squares are only a few among many alike.
 NOISE = 0.3  # The share of a random pattern's top eigenvalue at which the filter ends. Real data has signal below it.
 NEGLIGIBLE = 0.02  # In the filter.
@@ -63,10 +63,12 @@ class _Spectrum(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, weightings: tuple[Weighting, Weighting], size: int, passes: int) -> _Spectrum | None:
-        if not (found := patterns.leading_subspace(problem, *weightings, size, passes)):
+        """A random pattern has none that is of use."""
+        if not (basis := patterns.leading_vectors(problem, *weightings, max(size - 1, 1), passes)):
             return None
-        found = patterns.with_first_vector(problem, *weightings, found)
-        return cls(found, *found.eigenpairs())
+        found = patterns.Subspace.of(problem, *weightings, patterns.with_first_vector(problem, weightings[1], basis))
+        strengths, turn = found.eigenpairs()
+        return cls(found, strengths, turn) if patterns.stands_out(strengths[-2], problem, *weightings) else None
 
 
 def learn(problem: Problem, size: int | None = None) -> Tastes:

@@ -20,7 +20,7 @@ from qmc_dask.solvers.problem import Problem
 
 from .priors import Prior
 
-PASSES = 3  # With two, the error on large rating sets is a little higher.
+PASSES = 2  # Before the one that gives the features. With fewer, the error on large rating sets is a little higher.
 FEWEST, MOST = 32, 256  # Singular vectors.
 PADDING = 0.5  # Of each count, as a share of its side's mean.
 COUNT_FEATURES = 2  # The constant and the log of the count, which come first.
@@ -44,7 +44,7 @@ class Features(NamedTuple):
 
 
 def find(problem: Problem, with_pattern: bool) -> Features:
-    """The pattern takes `PASSES` passes over the observations."""
+    """The pattern takes a few passes over the observations."""
     counts, (given_rows, given_columns) = problem.counts_of_columns, problem.given_features
     row_counts, column_counts = (x[x > 0] for x in problem.data.tally.counts)
     rows, columns = (Weighting(0.5, PADDING * float(x.mean())) for x in (row_counts, column_counts))
@@ -99,10 +99,13 @@ def as_formulas(problem: Problem, found: Features | None, row_prior: Prior, colu
 
 
 def _singular_vectors(problem: Problem, rows: Weighting, columns: Weighting) -> patterns.Subspace | None:
-    """With the Gram matrix of the rows' raw features."""
+    """With the Gram matrix of the rows' raw features. A random pattern has none that are of use."""
     work = problem.size + 10 * (problem.height + problem.width)  # Every iteration also regresses each id on them.
     size = patterns.affordable_vectors(problem, work, FEWEST, MOST)
-    return patterns.leading_subspace(problem, rows, columns, size, PASSES, _row_gram, problem.given_features[0])
+    if not (basis := patterns.leading_vectors(problem, rows, columns, size, PASSES)):
+        return None
+    found = patterns.Subspace.of(problem, rows, columns, basis, _row_gram, problem.given_features[0])
+    return found if patterns.stands_out(found.eigenpairs()[0][-1], problem, rows, columns) else None
 
 
 def _given_effects(to_final: Array, prior: Prior) -> FeatureEffects | None:

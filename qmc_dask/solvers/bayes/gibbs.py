@@ -38,8 +38,10 @@ from .variational import Variational
 WARM_UP = 14  # Variational iterations, by which every part of the model has come in.
 TABLE_WARM_UP = schedule.SCALES_FROM  # A table has no pattern features to wait for.
 # Each factor is drawn this far past its conditional mean, as in Adler's over-relaxation, so the chain travels further.
-OVERSHOOT = 0.5
+OVERSHOOT = 0.85
+TABLE_OVERSHOOT = 0.5  # Imputations are draws a few sweeps apart, which must be all but independent.
 SPREADING = 10  # Sweeps without that, in which the factors spread out from their variational means.
+DRAWS, FEW_OBSERVATIONS = 100, 50_000  # With so few, there are twice the draws.
 TABLE_DRAWS = 40  # Every column of a table has many entries, so its chain forgets quickly.
 LEAST_INFORMATION = 0.1  # Of an interval on average, as a share of an exact value's.
 SHARPENING = 1.03  # The inverse noise's growth in an iteration.
@@ -85,8 +87,8 @@ class Gibbs(Solver):
     Parameters
     ----------
     draws
-        Sweeps that are averaged: by default 200, or 400 on small data, or 40 on a table with a scale for each column.
-        A quarter as many come first and are discarded.
+        Sweeps that are averaged: by default 100, or 200 on small data, and as many again if the chain mixes slowly.
+        A table with a scale for each column has 40. A quarter as many come first and are discarded.
     scales, implicit
         As for `Variational`.
     """
@@ -110,11 +112,13 @@ class Gibbs(Solver):
 
     def sweeps(self, data: Observations) -> tuple[int, int]:
         """Those that are discarded, and those that are averaged."""
-        draws = self.draws or (TABLE_DRAWS if data.labels.is_table else 400 if data.n_observations < 50_000 else 200)
+        usual = TABLE_DRAWS if data.labels.is_table else DRAWS * (2 if len(data) < FEW_OBSERVATIONS else 1)
+        draws = self.draws or usual
         return draws // 4, draws
 
     def max_iter(self, data: Observations) -> int:
-        return sum(self.sweeps(data))
+        burn_in, draws = self.sweeps(data)
+        return burn_in + (draws if self.draws or data.labels.is_table else 2 * draws)
 
     def choose_rank(self, data: Observations) -> int:
         return self._variational.choose_rank(data)
@@ -143,7 +147,8 @@ class Gibbs(Solver):
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         likelihood, rng = problem.likelihood, np.random.default_rng([problem.seed, iteration])
-        sweep = Sweep(likelihood, state.link, OVERSHOOT if iteration > SPREADING else 0.0)
+        overshoot = TABLE_OVERSHOOT if problem.data.labels.is_table else OVERSHOOT
+        sweep = Sweep(likelihood, state.link, overshoot if iteration > SPREADING else 0.0)
 
         # 1. Draw each side, and its prior, given the other.
         row_features = features.of_rows(problem, state.features)
@@ -180,11 +185,12 @@ class Gibbs(Solver):
         )
 
         record = {"loss": loss, "effective_draws": track.effective_draws}
-        if iteration < burn_in + draws:
-            return state, Report(record, usable=iteration > burn_in + min(draws // 2, 30))
-        if record["effective_draws"] < ENOUGH_DRAWS:
-            return state, Report(record, f"{draws} draws were averaged, which is too few here", falls_short=True)
-        return state, Report(record, f"{draws} draws were averaged")
+        has_mixed, averaged = record["effective_draws"] >= ENOUGH_DRAWS, iteration - burn_in
+        if iteration >= self.max_iter(problem.data) and not has_mixed:
+            return state, Report(record, f"{averaged} draws were averaged, which is too few here", falls_short=True)
+        if averaged >= draws and has_mixed:
+            return state, Report(record, f"{averaged} draws were averaged")
+        return state, Report(record, usable=averaged > min(draws // 2, 30))
 
     def sample_moments(self, state: State) -> tuple[Array, Array] | None:
         track = state.track

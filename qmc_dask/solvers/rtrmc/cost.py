@@ -6,6 +6,7 @@ vanishes far from a threshold, so nothing would then hold back a row whose entri
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmc_dask.kernels import newton
+from qmc_dask.kernels import jacobi, newton
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.newton import Ridge, Solution, Totals
@@ -25,6 +26,8 @@ from .grassmann import MATRIX, OFFSET, inner, tangent
 from .state import State
 
 SPARE_SHIFT = 0.02  # Spare dimensions make WᵀW singular, so this share of the loss is spread over its diagonal.
+FEW_IN_COLUMN = 15  # Entries for each dimension. With more, a column's Hessian is much like WᵀW.
+MOST_IN_HESSIANS = 2**23  # Numbers. Each block sends them to the driver.
 
 
 def evaluate(problem: Problem, state: State, basis: Array, offset: float) -> tuple[Blocks[Array], Totals]:
@@ -67,6 +70,7 @@ def quadratic_model(problem: Problem, state: State, exact: bool, dtype: type = n
         solved=solved,
         basis=state.basis.astype(dtype),
         ridge_hessian=(state.penalty * gram).astype(dtype),
+        shifted_gram=gram + shift * np.eye(state.rank),
         inverse_gram=np.linalg.inv(gram + shift * np.eye(state.rank)).astype(dtype),
         inverse_shares=(1 / shares).astype(dtype)[:, None],
     )
@@ -89,6 +93,7 @@ class QuadraticModel:
     solved: Blocks[_Solved]
     basis: Array
     ridge_hessian: Array
+    shifted_gram: Array
     inverse_gram: Array
     inverse_shares: Array
 
@@ -122,6 +127,21 @@ class QuadraticModel:
         matrix *= self.inverse_shares
         return tangent(self.basis, matrix, vector[OFFSET] / self.total_curvature)
 
+    def close_preconditioner(self) -> Callable[[Array], Array]:
+        """From each column's own Hessian, if those differ much. It takes a round, and saves two products in three."""
+        problem, rank = self.problem, self.state.rank
+        if problem.size > FEW_IN_COLUMN * rank * problem.width or problem.width * rank**2 > MOST_IN_HESSIANS:
+            return self.precondition
+        hessians, common = problem.blocks.quick_sum(_column_hessians, self.solved), self.shifted_gram
+        shares = np.full(problem.width, self.mean_curvature / problem.height + self.state.penalty)
+        roots = jacobi.invert(hessians, common, shares, float(np.linalg.eigvalsh(common)[0]))
+
+        def precondition(vector: Array) -> Array:
+            matrix = jacobi.solve(roots, pad(vector[MATRIX], vector.dtype))[:, :rank]
+            return tangent(self.basis, matrix, vector[OFFSET] / self.total_curvature)
+
+        return precondition
+
 
 def _if_offset_is_free(problem: Problem, derivative: float) -> float:
     return 0.0 if problem.likelihood.fixes_origin else derivative
@@ -143,6 +163,11 @@ def _solve_with_derivatives(
 ) -> tuple[_Solved, tuple[Totals, Array]]:
     rows, totals, solution = newton.solve_with_derivatives(block, link, offset, ridge, basis, guesses, exact, dtype)
     return _Solved(rows, solution, pad(basis, dtype)), (totals, rows.T @ rows)
+
+
+def _column_hessians(block: Block, solved: _Solved) -> Array:
+    rows, _, curvatures, _ = solved.solution
+    return jacobi.hessians(block, rows, curvatures, len(solved.basis), solved.rows.shape[1])
 
 
 def _product(block: Block, solved: _Solved, refund: float, vector: Array) -> tuple[Array, float]:

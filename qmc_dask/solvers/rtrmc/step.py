@@ -13,6 +13,7 @@ NO_MOVEMENT = 1e-15  # Below it the gradient is rounding error, or zero.
 
 # Bounds on the forcing term, by which conjugate gradients must shrink the residual.
 LOOSEST, TIGHTEST = 0.1, 1e-4  # Float32 products give no more digits than the latter.
+CLOSE = 0.05  # Below it, a better preconditioner is worth its cost.
 MOSTLY_NOISE = 0.025  # The reducible share of the loss below which the rest counts as noise.
 
 
@@ -22,7 +23,8 @@ def trust_region_step(model: QuadraticModel, forcing: float) -> tuple[State, int
     if model.movement <= NO_MOVEMENT:
         return state, 0
     radius = min(state.radius, math.sqrt(model.total_curvature))  # At most, a change of 1 in every score.
-    step = trust_region.truncated_cg(model.unit_gradient, model.hessian, model.precondition, radius / scale, forcing)
+    precondition = model.close_preconditioner() if forcing < CLOSE else model.precondition
+    step = trust_region.truncated_cg(model.unit_gradient, model.hessian, precondition, radius / scale, forcing)
     basis, offset = grassmann.retract(state.basis, state.offset, scale * step.vector.astype(float))
     rows, totals = cost.evaluate(model.problem, state, basis, offset)
 
