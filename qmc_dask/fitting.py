@@ -196,6 +196,7 @@ def fit(
         on_draw=partial(destination.deliver_draw, train.labels, levels),
         show=progress,
     )
+    delivery = delivery._replace(recommends=delivery.recommends and solver.reads_pattern)
     deliver = partial(delivery.deliver, train.labels, levels, settings | {"mean": train.tally.mean})
     try:
         with serial_blas():

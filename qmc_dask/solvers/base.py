@@ -54,6 +54,11 @@ class Solver:
     copies: ClassVar[int] = 1  # Of the observations, when they stay in memory.
     reads_columns: ClassVar[bool] = False  # Whether it uses `Problem.by_column`.
 
+    @property
+    def reads_pattern(self) -> bool:
+        """Whether its model may learn from who rated what."""
+        return True
+
     def max_iter(self, data: Observations) -> int:
         return 200
 

@@ -37,9 +37,8 @@ def choose(solver: Any, data: Observations, rank: int | None) -> Solver:
     if (chosen := named(solver)) is not None:
         return chosen
     lanes = (rank or Gibbs().choose_rank(data)) + 2
-    work = (
-        (data.n_observations + 10 * sum(data.shape)) * max(lanes, lanes**2 / 32) * min(sum(Gibbs().sweeps(data)), 125)
-    )
+    sweeps = min(sum(Gibbs().sweeps(data)), 125)
+    work = (data.n_observations + 10 * sum(data.shape)) * max(lanes, lanes**2 / 32) * sweeps
     if work <= QUICK:
         return Gibbs()
     if data.labels.is_table and (share := share_of_rows(data)) * work <= TABLE_PATIENCE * QUICK:

@@ -1,7 +1,6 @@
-"""Orthonormal bases, and the leading singular vectors of a matrix that is known only by its products."""
+"""Orthonormal bases of tall matrices."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,21 +25,3 @@ def orthonormal(matrix: Tall) -> Tall:
 
 def _gram(matrix: Array) -> Array:
     return matrix.T @ matrix
-
-
-class LastPass[T](NamedTuple):
-    basis: Tall
-    image: Tall
-    by_product: T
-
-
-def subspace_iteration[T](multiply: Callable[[Tall], tuple[Tall, T]], start: Tall, passes: int) -> LastPass[T]:
-    """Turn `start` towards the leading eigenvectors of a symmetric matrix.
-
-    `multiply` gives that matrix times a basis, and anything else that the same pass over the data can find.
-    """
-    image = start
-    for _ in range(passes):
-        basis = orthonormal(image)
-        image, by_product = multiply(basis)
-    return LastPass(basis, image, by_product)

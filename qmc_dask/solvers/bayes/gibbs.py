@@ -120,6 +120,10 @@ class Gibbs(Solver):
         burn_in, draws = self.sweeps(data)
         return burn_in + (draws if self.draws or data.labels.is_table else 2 * draws)
 
+    @property
+    def reads_pattern(self) -> bool:
+        return self.implicit
+
     def choose_rank(self, data: Observations) -> int:
         return self._variational.choose_rank(data)
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from qmc_dask.kernels.vectors import Array
+
 LINK_FROM = 2  # Before it, the residuals are those of the random start.
 PRIORS_FROM = 3  # Priors that are learned from the random start switch lanes off which the data would have used.
 HELD_OPEN_UNTIL = 20  # A lane that is switched off stays off, so each is first given time to find a signal.
@@ -18,10 +20,10 @@ OVER_RELAXATION = 1.35
 MOMENTUM = 0.2
 
 # After a pilot, the columns, the priors and the link are nearly right, and the rows start afresh with their scales.
-PILOT_ITERATIONS = 9
 PILOTED_AGE = SCALES_FROM - 1
-CATCHING_UP = range(SCALES_FROM + 1, SCALES_UNTIL + 1)
-PILOTED_OVER_RELAXATION = 1.15
+PILOT_ITERATIONS, PILOT_TOL = 30, 5e-3  # At most; and the change of its loss at which it ends.
+CATCHING_UP = range(SCALES_FROM, SCALES_UNTIL + 1)
+PILOTED_OVER_RELAXATION = 1.2
 PILOTED_TOL = 20  # Times the tolerance: the fall that may be forgone. The last step of the columns makes up half of it.
 
 # The noise shrinks by degrees, or spare lanes would settle on the largest rows for good.
@@ -56,6 +58,10 @@ def phase_at(age: int, wants_scales: bool, features_from: float, holds_lanes: bo
         has_features=age >= features_from,
         may_stop=is_piloted or age >= (HELD_OPEN_UNTIL if holds_lanes else FEATURES_FROM) + WINDOW,
     )
+
+
+def pilot_has_ended(age: int, losses: Array) -> bool:
+    return age >= PILOT_ITERATIONS or (age >= PILOTED_AGE and abs(losses[-1] - losses[-2]) < PILOT_TOL)
 
 
 def annealed(inverse_noise: float, wanted: float) -> float:

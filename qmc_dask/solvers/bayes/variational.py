@@ -99,7 +99,7 @@ class Variational(Solver):
     scales
         Learn a noise scale for each row and each column, unless the likelihood's sigma is given.
     implicit
-        Learn each side's prior mean from who rated what.
+        Learn from who rated what: each side's prior mean, and the tastes by which lists are ranked.
     """
 
     scales: bool = True
@@ -110,6 +110,10 @@ class Variational(Solver):
     tol = 1e-4
     diagnostic = "loss_change"
     is_bayesian = True
+
+    @property
+    def reads_pattern(self) -> bool:
+        return self.implicit
 
     def choose_rank(self, data: Observations) -> int:
         """With the biases, fourteen or thirty fill whole vectors. Dimensions that the data cannot support fade away."""
@@ -135,49 +139,7 @@ class Variational(Solver):
             )
 
     def start(self, problem: Problem) -> State:
-        return _after_pilot(self, problem) or self._first_state(problem)
-
-    def _first_state(self, problem: Problem) -> State:
-        likelihood, rank = problem.likelihood, problem.rank
-        link, offset = likelihood.start(problem.data)
-        spread = likelihood.score_spread(problem.data)  # It is 1 unless thresholds are given with a small sigma.
-        target = link.inverse_noise * min(1, MOST_SPREAD / spread) if likelihood.fixes_noise else None
-        # A small given sigma would freeze the random start, so the noise begins as wide as the scores.
-        link = link._replace(inverse_noise=min(link.inverse_noise, 1 / spread))
-
-        noise = spread * math.sqrt(link.standard_variance)
-        # A score is a product of two factors, so their variance goes as the noise, and that of a bias as its square.
-        variances = FIRST_VARIANCE * np.array([noise] * rank + [noise**2] * 2)
-        row_prior = Prior.initial(variances, pinned=PINNED_IN_ROWS, bias=0.0)
-        column_prior = Prior.initial(variances, pinned=PINNED_IN_COLUMNS, bias=offset)
-        if problem.init is None:
-            rows = problem.rows.map(sides.at_prior_mean, row_prior)
-            columns = problem.columns.view(sides.at_prior_mean, column_prior)
-            age, inherited = 0, 0
-        else:
-            earlier, age = problem.init.factors, schedule.WARM_START_AGE
-            link, scale, shift = likelihood.start_from(earlier.link_without_origin, link)
-            shift, inherited = shift + scale * earlier.offset, earlier.rank
-            rows, row_prior = sides.inherit(
-                problem, problem.rows, row_prior, earlier.rows, problem.init.rows, scale, 0.0
-            )
-            columns, column_prior = sides.inherit(
-                problem, problem.columns, column_prior, earlier.columns, problem.init.columns, scale, shift
-            )
-        lanes, deviation = slice(inherited, rank), math.sqrt(variances[0])
-        columns = columns.map(_with_random_lanes, problem.columns, lanes, deviation, derive(problem.seed, 0))
-        return State(
-            rows=rows,
-            columns=columns,
-            row_prior=row_prior,
-            column_prior=column_prior,
-            row_moments=np.eye(rank + 2),  # With these, the first change of basis only reorders the lanes.
-            column_moments=np.eye(rank + 2),
-            link=link,
-            steps=columns.view(Steps.none),
-            age=age,
-            target=target,
-        )
+        return _after_pilot(self, problem) or _first_state(problem)
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         phase = _phase(self, problem, state)
@@ -247,6 +209,47 @@ class Variational(Solver):
         return Factors(*sides.as_sides(problem, (rows, state.columns), priors, state.features), state.link)
 
 
+def _first_state(problem: Problem) -> State:
+    likelihood, rank = problem.likelihood, problem.rank
+    link, offset = likelihood.start(problem.data)
+    spread = likelihood.score_spread(problem.data)  # It is 1 unless thresholds are given with a small sigma.
+    target = link.inverse_noise * min(1, MOST_SPREAD / spread) if likelihood.fixes_noise else None
+    # A small given sigma would freeze the random start, so the noise begins as wide as the scores.
+    link = link._replace(inverse_noise=min(link.inverse_noise, 1 / spread))
+
+    noise = spread * math.sqrt(link.standard_variance)
+    # A score is a product of two factors, so their variance goes as the noise, and that of a bias as its square.
+    variances = FIRST_VARIANCE * np.array([noise] * rank + [noise**2] * 2)
+    row_prior = Prior.initial(variances, pinned=PINNED_IN_ROWS, bias=0.0)
+    column_prior = Prior.initial(variances, pinned=PINNED_IN_COLUMNS, bias=offset)
+    if problem.init is None:
+        rows = problem.rows.map(sides.at_prior_mean, row_prior)
+        columns = problem.columns.view(sides.at_prior_mean, column_prior)
+        age, inherited = 0, 0
+    else:
+        earlier, age = problem.init.factors, schedule.WARM_START_AGE
+        link, scale, shift = likelihood.start_from(earlier.link_without_origin, link)
+        shift, inherited = shift + scale * earlier.offset, earlier.rank
+        rows, row_prior = sides.inherit(problem, problem.rows, row_prior, earlier.rows, problem.init.rows, scale, 0.0)
+        columns, column_prior = sides.inherit(
+            problem, problem.columns, column_prior, earlier.columns, problem.init.columns, scale, shift
+        )
+    lanes, deviation = slice(inherited, rank), math.sqrt(variances[0])
+    columns = columns.map(_with_random_lanes, problem.columns, lanes, deviation, derive(problem.seed, 0))
+    return State(
+        rows=rows,
+        columns=columns,
+        row_prior=row_prior,
+        column_prior=column_prior,
+        row_moments=np.eye(rank + 2),  # With these, the first change of basis only reorders the lanes.
+        column_moments=np.eye(rank + 2),
+        link=link,
+        steps=columns.view(Steps.none),
+        age=age,
+        target=target,
+    )
+
+
 def _with_new_parts(solver: Variational, problem: Problem, state: State, phase: Phase) -> State:
     """With the scales and the features, once their time has come."""
     if phase.has_scales and not state.row_prior.has_scales:
@@ -267,20 +270,24 @@ def _with_features(problem: Problem, state: State, found: Features) -> State:
 
 def _after_pilot(solver: Variational, problem: Problem) -> State | None:
     """The state that a fit of some of the rows leaves for all of them, if there is such a pilot and it is of use."""
-    if problem.init or problem.n_given_features[0] or not problem.pilot:  # A few rows would miss their rare features.
+    # A few rows would miss the rare ones among their given features.
+    if problem.init or problem.n_given_features[0] or not problem.tol or not problem.pilot:
         return None
     pilot, wants_pattern = problem.pilot, _wants_pattern(solver, problem)
     found = features.find(problem, wants_pattern) if wants_pattern or any(problem.n_given_features) else None
-    state = solver._first_state(pilot)
-    for iteration in range(1, schedule.PILOT_ITERATIONS + 1):
+    state = _first_state(pilot)
+    while not schedule.pilot_has_ended(state.age, state.losses):
         problem.pulse("fitting some of the rows")
-        if found and iteration == schedule.PRIORS_FROM:
+        if found and state.age + 1 == schedule.PRIORS_FROM:
             state = _with_features(pilot, state, found.for_columns_of(pilot))
-        state, _ = solver.step(pilot, state, iteration)
-    # With little noise or heavy tails, rows that start afresh must be led to their places as the noise shrinks.
-    if state.is_annealing or _signal_to_noise(state) > HIGH_SIGNAL or state.link.freedom < math.inf:
+        state, _ = solver.step(pilot, state, state.age + 1)
+        # With little noise or heavy tails, rows that start afresh must be led to their places as the noise shrinks.
+        if _signal_to_noise(state) > HIGH_SIGNAL or state.link.freedom < math.inf:
+            return None
+    whole = state.columns.joined()
+    if state.is_annealing or not _has_found_a_lane(whole, pilot):
         return None
-    columns = problem.spread(problem.columns, state.columns.joined())
+    columns = problem.spread(problem.columns, whole)
     return state._replace(
         rows=features.of_rows(problem, found).view(sides.as_features_suggest, state.row_prior),
         columns=columns,
@@ -291,6 +298,11 @@ def _after_pilot(solver: Variational, problem: Problem) -> State | None:
         losses=np.empty(0),
         is_piloted=True,
     )
+
+
+def _has_found_a_lane(columns: Posterior, pilot: Problem) -> bool:
+    """One whose means outweigh its variances. If there is none, all the rows may yet show what a few could not."""
+    return bool((pilot.column_counts @ (columns.means**2 - columns.variances) > 0)[: pilot.rank].any())
 
 
 def _has_settled(state: State, tol: float) -> bool:
@@ -338,7 +350,8 @@ def _signal_to_noise(state: State) -> float:
 
 def _phase(solver: Variational, problem: Problem, state: State) -> Phase:
     # On large sets of levels, lanes that are held open would spoil the scales, which are worth more there.
-    holds_lanes = problem.init is None and (state.link.kind == GAUSSIAN or problem.size < FEW_LEVELS)
+    is_fresh = not (problem.init or problem.is_pilot or state.is_piloted)
+    holds_lanes = is_fresh and (state.link.kind == GAUSSIAN or problem.size < FEW_LEVELS)
     wants_scales = solver.scales and not problem.likelihood.fixes_noise
     features_from = schedule.FEATURES_FROM if _wants_pattern(solver, problem) else math.inf
     if any(problem.n_given_features):

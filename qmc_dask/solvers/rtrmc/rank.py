@@ -59,14 +59,11 @@ def _residual_directions(problem: Problem, state: State, wanted: int) -> Array:
     # Scaled by their counts, no busy column dominates. With the mean added, no rare one does either.
     scale = (1 / np.sqrt(problem.column_weights + problem.column_weights.mean())).astype(np.float32)[:, None]
 
-    def multiply(basis: Array) -> tuple[Array, None]:
+    image = normals(derive(problem.seed, 0, wanted), 0, problem.width, size)
+    for _ in range(PASSES):
         problem.pulse("finding a start")
-        return scale * problem.blocks.quick_sum(products.normal, residuals, scale * basis / (square or 1.0))[
-            :, :size
-        ], None
-
-    start = normals(derive(problem.seed, 0, wanted), 0, problem.width, size)
-    image = spectral.subspace_iteration(multiply, start, PASSES).image
+        scaled = scale * spectral.orthonormal(image) / (square or 1.0)
+        image = scale * problem.blocks.quick_sum(products.normal, residuals, scaled)[:, :size]
     # The image has been multiplied by the squared singular values, so its Gram matrix has their fourth powers.
     values = np.linalg.eigvalsh(image.T @ image)[::-1].clip(0) ** 0.25
     # No more than `wanted` can be signal. The one after the next stands for the noise, in case the next is the offset.
