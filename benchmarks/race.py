@@ -3,16 +3,18 @@
 import itertools
 import statistics
 import tempfile
-from functools import partial
+from pathlib import Path
 
 import click
 import numpy as np
 import pandas as pd
 
 import qmc_dask
+from qmc_dask import synthetic as generate
 from qmc_dask.parallel.clusters import local_cluster
 
 from .harness import (
+    SHAPES,
     data_option,
     figure,
     fresh,
@@ -81,7 +83,10 @@ def grid(**choices):
 
 
 def warm_up():
-    qmc_dask.fit(shuffled_arrays(netflix_shaped(10**6).data.to_frame()), solver="variational", max_iter=10)
+    """Compile or load every kernel that a race needs."""
+    data = shuffled_arrays(generate.ratings(40_000, 200, 3_100_000).data.to_frame())
+    for rank in (14, 30):
+        qmc_dask.fit(data, rank=rank, max_iter=2).recommend(data[0][:1])
 
 
 @click.group(help=__doc__)
@@ -194,9 +199,9 @@ def synthetic(peers, out):
     report(out, "race-synthetic", [*duels, duel(lines, "Spark ALS", best, "10M ratings, two workers")])
 
 
-def _from_store(train, test, steps):
+def _from_store(train, test, options):
     warm_up()
-    return ours(train, test, solver="variational", rank=30, max_iter=steps)
+    return ours(train, test, **options)
 
 
 def front(table):
@@ -205,31 +210,53 @@ def front(table):
     return runs[runs["rmse"] <= runs["rmse"].cummin()]
 
 
+LARGE = {  # Rows, columns and ratings; and LIBMF's penalties.
+    "netflix": ((*SHAPES[10**8], 10**8), [0.01, 0.015, 0.02]),
+    "tall": ((6_000_000, 20_000, 30_000_000), [0.05, 0.1, 0.2]),
+    "wide": ((3_000_000, 1_500_000, 30_000_000), [0.05, 0.1, 0.2]),
+}
+
+
 @main.command()
+@click.argument("shape", type=click.Choice(LARGE))
+@click.option("--heavy-tails", is_flag=True)
+@click.option(
+    "--to-best", is_flag=True, help="Also race to LIBMF's error after twenty epochs, with our settings tuned."
+)
+@click.option("--keep", type=Path, help="A folder for the stores, which are otherwise removed.")
 @peers_option
 @out_option
-def netflix(peers, out):
-    """100M Netflix-shaped ratings at rank 30: from a store on disk, against LIBMF from memory."""
-    with tempfile.TemporaryDirectory() as folder:
-        paths = f"{folder}/train.zarr", f"{folder}/test.zarr"
-        parts = netflix_shaped(10**8).data.split(0.01, paths=paths)
-        with peers_at(peers) as peer:
-            peer.share_split(*(shuffled_arrays(part.to_frame().astype(np.int32)) for part in parts))
-            # Its wrapper never frees its copy of the data, so each run has a process of its own.
-            settings = grid(rank=[30], l2=[0.01, 0.015, 0.02, 0.03])
-            lines = list(climb("LIBMF", rival(peer.restarting, "libmf"), settings, [5, 10, 20]))
-        targets, curve = front(pd.DataFrame(lines))["rmse"], []
+def large(shape, heavy_tails, to_best, keep, peers, out):
+    """A fit with no arguments from a store on disk, against ten tuned epochs of LIBMF from memory."""
+    (size, penalties), task = LARGE[shape], shape + "-heavy" * heavy_tails
+    with tempfile.TemporaryDirectory() as folder, peers_at(peers) as peer:
+        paths = f"{keep or folder}/{task}-train.zarr", f"{keep or folder}/{task}-test.zarr"
+        parts = generate.ratings(*size, heavy_tails=heavy_tails, seed=1).data.split(0.01, paths=paths, force=True)
+        peer.share_split(*(shuffled_arrays(part.to_frame().astype(np.int32)) for part in parts))
+        # Its wrapper never frees its copy of the data, so each run has a process of its own.
+        libmf, lines = rival(peer.restarting, "libmf"), []
+        for l2 in penalties:  # Turn by turn, so that a busy spell of the machine slows both.
+            lines += climb("LIBMF", libmf, grid(rank=[30], l2=[l2]), [10])
+            lines.append({"who": "qmc_dask", "settings": "default"} | fresh(_from_store, *paths, {}))
+        table = pd.DataFrame(lines)
+        they, we = (table[table["who"] == who] for who in ("LIBMF", "qmc_dask"))
+        result = {"task": task, "peer_s": they["seconds"].median(), "ours_s": we["seconds"].median()}
+        result |= {"ratio": result["peer_s"] / result["ours_s"], "peer's rmse": they["rmse"].min()}
+        results = [
+            result | {"rmse": we["rmse"].max(), "peer_mb": they["peak_mb"].max(), "ours_mb": we["peak_mb"].max()}
+        ]
+        if to_best:
+            longer = list(climb("LIBMF", libmf, grid(rank=[30], l2=[penalties[they["rmse"].argmin()]]), [20]))
 
-        def far_enough(line):
-            curve.append(line["validation_rmse"])
-            return curve[-1] <= targets.min()
+            def tuned(steps, rank):
+                options = {"solver": qmc_dask.Variational(implicit=False), "rank": rank, "max_iter": steps}
+                return fresh(_from_store, *paths, options)
 
-        # An untimed run finds how many iterations each of LIBMF's results takes.
-        qmc_dask.fit(paths[0], solver="variational", rank=30, validation=paths[1], callback=far_enough)
-        steps = sorted({1 + int(np.argmax(np.array(curve) <= target)) for target in targets})
-        lines += climb("qmc_dask", partial(fresh, _from_store, *paths), [{}], steps, repeats=3)
-    report(out, "race-netflix-runs", lines)
-    report(out, "race-netflix", [duel(lines, "LIBMF", target, "100M ratings") for target in targets])
+            longer += climb("qmc_dask", tuned, grid(rank=[14, 30]), [1, 2, 3], longer[0]["rmse"])
+            lines += longer
+            results.append(duel(longer, "LIBMF", longer[0]["rmse"], f"{task}, to its best"))
+    report(out, f"race-{task}-runs", lines)
+    report(out, f"race-{task}", results)
 
 
 if __name__ == "__main__":

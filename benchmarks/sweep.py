@@ -18,6 +18,7 @@ from qmc_dask import synthetic
 from qmc_dask.parallel.clusters import local_cluster
 
 from .harness import out_option, report, timed
+from .tables import mixed_table
 
 QUICK_GZIP = {"method": "gzip", "compresslevel": 1}
 
@@ -132,14 +133,77 @@ def uses(data, frame, rank, folder):
     yield "report", lambda: qmc_dask.write_report(model, folder / "a.html", frame, force=True), gathered
 
 
+def later_inputs(frame, folder):
+    """Files of each further kind, with about as many entries as the frame."""
+    rng = np.random.default_rng(6)
+    table = mixed_table(len(frame) // 25, 30, seed=6)
+    table.mask(rng.random(table.shape) < 0.15).to_csv(folder / "table.csv", index=False)
+    frame.to_csv(folder / "a.csv", index=False)
+    frame[["row", "column"]].to_csv(folder / "clicks.csv", index=False)
+    frame.assign(timestamp=10**9 + rng.integers(10**8, size=len(frame))).to_csv(folder / "timed.csv", index=False)
+    frame.sample(frac=0.1, random_state=0).assign(value=3).to_csv(folder / "today.csv", index=False)
+    middle = frame["value"] + rng.uniform(-1, 1, len(frame))
+    frame.assign(lo=middle - 1, hi=middle + 1).drop(columns="value").to_csv(folder / "readings.csv", index=False)
+    items = frame["column"].unique()
+    features = {"item": items, "year": rng.integers(1950, 2030, len(items))}
+    pd.DataFrame(features | {"tags": rng.choice(["a|b", "b", "c|d"], len(items))}).to_csv(folder / "f.csv", index=False)
+    qmc_dask.fit(folder / "a.csv", solver="variational", path=folder / "base.zarr", force=True)
+
+
+def later_features(folder, **where):
+    """Each call reads its own file and takes no other option. On a cluster, `where` has the client."""
+    fit, model = partial(qmc_dask.fit, **where), qmc_dask.load(folder / "base.zarr")
+    return {
+        "complete a table": partial(qmc_dask.complete, folder / "table.csv", folder / "o.csv", force=True, **where),
+        "impute five": lambda: qmc_dask.write_imputations(
+            folder / "table.csv", folder / "o.csv", 5, force=True, **where
+        ),
+        "fit intervals": partial(fit, folder / "readings.csv", lower="lo", upper="hi"),
+        "fit clicks": partial(fit, folder / "clicks.csv", path=folder / "o.zarr", force=True),
+        "fit with features": partial(fit, folder / "a.csv", column_features=folder / "f.csv"),
+        "update by a tenth": partial(model.update, folder / "today.csv", **where),
+        "split by time": lambda: qmc_dask.ingest(folder / "timed.csv", **where).split(by="time"),
+    }
+
+
+LATER_COMMANDS = {
+    "complete a table": "complete table.csv -o o.csv",
+    "impute five": "impute table.csv -n 5 -o o.csv",
+    "fit intervals": "fit readings.csv o.zarr --lower lo --upper hi",
+    "fit clicks": "fit clicks.csv o.zarr",
+    "fit with features": "fit a.csv o.zarr --column-features f.csv",
+    "update by a tenth": "update base.zarr today.csv o.zarr",
+    "split by time": "split timed.csv t.zarr u.zarr --by time",
+}
+
+
+def later_groups(kind, frame, folder):
+    """Against a default fit of as many plain ratings, through the same interface; on a cluster, against threads."""
+    later_inputs(frame, folder)
+    on_threads, plain = later_features(folder), partial(qmc_dask.fit, folder / "a.csv")
+    yield "Python", kind, ((name, call, plain) for name, call in on_threads.items())
+    plain = command(folder, "fit a.csv o.zarr --force")
+    yield "command", kind, ((name, command(folder, f"{line} --force"), plain) for name, line in LATER_COMMANDS.items())
+    with local_cluster(2) as client:
+        yield (
+            "cluster",
+            kind,
+            ((name, x, on_threads[name]) for name, x in later_features(folder, client=client).items()),
+        )
+
+
+def python(folder, *arguments):
+    return lambda: subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+
+
+def command(folder, line):
+    return python(folder, "-m", "qmc_dask", *line.split())
+
+
 def commands(frame, folder):
     """Against a process that only imports our dependencies and parses the file."""
-
-    def run(*arguments):
-        return lambda: subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
-
     frame.to_csv(folder / "a.csv", index=False)
-    floor = run("-c", "import numba, dask, zarr, pyarrow, pandas; pandas.read_csv('a.csv')")
+    floor = python(folder, "-c", "import numba, dask, zarr, pyarrow, pandas; pandas.read_csv('a.csv')")
     data = qmc_dask.ingest(frame, folder / "d.zarr", force=True)
     data.split(paths=(folder / "t.zarr", folder / "u.zarr"), force=True)
     qmc_dask.fit(data, solver="variational", max_iter=3).save(folder / "m.zarr", force=True)
@@ -155,12 +219,12 @@ def commands(frame, folder):
         "recommend --fold-in": "new.csv m.zarr --row new",
         "report": "m.zarr u.zarr -o o.html --force",
     }
-    for command, arguments in lines.items():
-        yield command, run("-m", "qmc_dask", *command.split(), *arguments.split()), floor
+    for name, arguments in lines.items():
+        yield name, command(folder, f"{name} {arguments}"), floor
     yield (
         "complete",
-        run("-m", "qmc_dask", "complete", "wide.csv", "--solver", "variational", "--max-iter", "10"),
-        run("-c", "import numba, dask, zarr, pyarrow, pandas; print(pandas.read_csv('wide.csv').to_csv())"),
+        command(folder, "complete wide.csv --solver variational --max-iter 10"),
+        python(folder, "-c", "import numba, dask, zarr, pyarrow, pandas; print(pandas.read_csv('wide.csv').to_csv())"),
     )
 
 
@@ -196,6 +260,7 @@ def groups(scale, folder):
         yield "Python", kind, uses(data, frame, rank, folder)
     yield "command", kind, commands(frame, folder)
     yield "cluster", kind, on_a_cluster(frame, folder)
+    yield from later_groups(kind, frame, folder)
 
 
 @click.command(help=__doc__)

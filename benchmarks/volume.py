@@ -37,10 +37,12 @@ def write_csv(block, path, text=False):
             pyarrow.csv.write_csv(pa.table([*ids, block.levels[some] + 1], list("abc")), file, PLAIN)
 
 
-def write_netflix(block, path):
+def write_netflix(block, path, in_folder=False):
     films = block.transposed(int(block.columns.max()) + 1)
-    with open(path, "wb") as file:
-        for film in range(films.height):
+    if in_folder:
+        Path(path).mkdir()
+    for film in range(films.height):
+        with open(f"{path}/mv_{film + 1:07}.txt" if in_folder else path, "ab") as file:
             one = films.cut(film, film + 1)
             file.write(b"%d:\n" % (film + 1))
             pyarrow.csv.write_csv(
@@ -61,6 +63,7 @@ WRITERS = {
     "shuffled CSV": write_csv,
     "text ids": partial(write_csv, text=True),
     "Netflix layout": write_netflix,
+    "a file for each film": partial(write_netflix, in_folder=True),
     "JSON Lines": write_json_lines,
 }
 
@@ -125,6 +128,30 @@ def ingest(out, sizes):
                 if name == "shuffled CSV" and size < 10**9:
                     lines[-1]["times pandas.read_csv"] = lines[-1]["seconds"] / fresh(_pandas, source)["seconds"]
     report(out, "volume-ingest", lines)
+
+
+def _write_long_ids(size, path):
+    """Two ratings for each id, shuffled."""
+    rng = np.random.default_rng(0)
+    users = pa.array(rng.permutation(2 * size) // 2 * 7919).cast(pa.string())
+    users = pc.binary_join_element_wise("https://example.org/people/", pc.utf8_lpad(users, 33, "0"), "")
+    table = pa.table([users, rng.integers(10_000, size=2 * size), rng.integers(1, 6, 2 * size)], list("abc"))
+    with open(path, "wb") as file:
+        file.write(b"user,item,rating\n")
+        pyarrow.csv.write_csv(table, file, PLAIN)
+    return {}
+
+
+@main.command()
+@out_option
+def ids(out):
+    """Many text ids of 60 bytes."""
+    lines = []
+    for size in (500_000, 5_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            fresh(_write_long_ids, size, source := f"{folder}/ratings.csv")
+            lines.append({"ids": size} | fresh(_ingest, source))
+    report(out, "volume-ids", lines)
 
 
 @main.command()

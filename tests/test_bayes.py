@@ -180,7 +180,7 @@ def test_columns_that_see_every_row_reach_their_optimum_in_one_step(is_high_sign
             terms=ColumnTerms(pad(gradients, np.float32), np.full(6, 50, np.float32), None),
             row_squares=pad(np.tile((rows**2).sum(axis=0), (6, 1)), np.float32) if is_high_signal else None,
         )
-        return step(columns, priors, sums, rows.T @ rows / 50, last, link, phase_at(20, False, False, False))
+        return step(columns, priors, sums, rows.T @ rows / 50, last, link, phase_at(20, False, False, False, False))
 
     precision, design = np.diag(1 / np.array([0.5, 0.2, 0.3])), rows[:, free]
     hessian = precision + design.T @ design

@@ -41,7 +41,7 @@ def one_row(levels):
     return Block.of(0, np.array([0, len(levels)]), np.zeros(len(levels), np.uint32), levels.astype(np.uint8))
 
 
-def random_block(rng, height=9, width=60):
+def random_block(rng, height=9, width=70):
     mask = rng.random((height, width)) < np.linspace(0, 1, height)[:, None]
     levels, weights = rng.integers(5, size=mask.shape), rng.uniform(0.5, 2, mask.shape).astype(np.float32) * mask
     starts, columns = np.append(0, mask.sum(axis=1).cumsum()), np.nonzero(mask)[1].astype(np.uint32)
@@ -84,7 +84,7 @@ def test_threshold_derivatives(kind):
 @pytest.mark.parametrize("rank", [1, 14, 15, 37, 200])
 def test_variational_sweep(rank):
     rng, used = np.random.default_rng(rank), rank + 2
-    block, levels, weights = random_block(rng)
+    block, levels, weights = random_block(rng, width=60)
     u, v, mean = (rng.normal(size=(n, used)) / used**0.5 for n in (9, 60, 9))
     t, root = rng.uniform(0, 0.02, (60, used)), rng.normal(size=(used, used))
     u[:, -1], mean[:, -1], v[:, -2], t[:, -2] = 1, 1, 1, 0
@@ -113,7 +113,7 @@ def test_variational_sweep(rank):
 @pytest.mark.parametrize("rank", [1, 8, 21])
 def test_newton_finds_each_rows_optimum(kind, rank):
     rng = np.random.default_rng(rank)
-    (block, levels, weights), v, start = random_block(rng), rng.normal(size=(60, rank)), 30 * rng.normal(size=(9, rank))
+    (block, levels, weights), v, start = random_block(rng), rng.normal(size=(70, rank)), 30 * rng.normal(size=(9, rank))
     u, totals = newton.solve(
         block, Link.ordinal(kind, THRESHOLDS), 0.3, newton.Ridge(0.1 * np.eye(rank), 0.1), v, start
     )

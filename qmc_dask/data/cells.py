@@ -155,6 +155,11 @@ def matches(text: Any, pattern: str) -> np.ndarray:
     return to_numpy(pc.match_substring_regex(text, pattern))
 
 
+def replaced(text: Any, pattern: str, replacement: str) -> Any:
+    """Text in which nothing matches is not copied."""
+    return pc.replace_substring_regex(text, pattern, replacement) if matches(text, pattern).any() else text
+
+
 def spell(value: Any, position: int) -> str:
     """Any cell as text, in which a whole number has no decimal point."""
     if isinstance(value, float | np.floating) and abs(float(value)) > 2**53:

@@ -4,6 +4,8 @@ A set of ids is int64 if every one is a whole number, and text otherwise.
 """
 
 import unicodedata
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,11 @@ import pyarrow.compute as pc
 
 from qmc_dask.kernels import assembly
 
-from .cells import Coded, as_column, code_text, matches, spell, to_numpy
+from .cells import Coded, as_column, code_text, matches, replaced, spell, to_numpy
 
 type Ids = Any  # A NumPy array of int64, or an Arrow array of strings.
 FORMULA = r"[=']|[+@-].*[^\pL\pN_.-]"  # The start of text that a spreadsheet could run, or that looks guarded.
+RUN = 2**17  # Text ids that are worked on at a time, where a copy of all would be large.
 WHOLE = r"^(0|-?[1-9][0-9]{0,18})$"
 
 
@@ -54,7 +57,7 @@ def canonical(text: Any) -> Ids:
             if not (numbers % 1).any():
                 return numbers.astype(np.int64)
         text = composed(text)
-        text = pc.replace_substring_regex(text, r"^(0|-?[1-9][0-9]*)\.0+$", r"\1")
+        text = replaced(text, r"^(0|-?[1-9][0-9]*)\.0+$", r"\1")
         whole = matches(text, WHOLE)
     try:
         return to_numpy(text.cast(pa.int64())) if whole.all() else text
@@ -93,10 +96,27 @@ def union(sets: list[Ids]) -> Ids:
     return ids[np.append(True, ids[1:] != ids[:-1])[: len(ids)]]
 
 
+def interleaved(table: Ids, more: Ids) -> list[Ids]:
+    """The `union` of two that are each one already, in consecutive runs. Long text is not sorted or hashed again."""
+    if not (isinstance(table, pa.Array) and isinstance(more, pa.Array) and len(table)):
+        return [union([table, more])]
+    places = to_numpy(pc.search_sorted(table, more)).astype(np.int64)
+    is_new = to_numpy(pc.not_equal(table.take(np.minimum(places, len(table) - 1)), more))
+    more, places, runs = more.filter(is_new), places[is_new], []
+    for start in range(0, len(table) + 1, RUN):
+        run, (low, high) = table[start : start + RUN], places.searchsorted([start, start + RUN])
+        order = np.insert(np.arange(len(run)), places[low:high] - start, len(run) + np.arange(high - low))
+        runs.append(pa.concat_arrays([run, more[low:high]]).take(order))
+    return runs
+
+
 def positions(ids: Ids, table: Ids) -> np.ndarray:
     """Where each id stands in a sorted table that holds them all."""
     if isinstance(table, pa.Array):
-        return to_numpy(pc.index_in(as_text(ids), table)).astype(np.uint32)
+        text, found = as_text(ids), np.empty(len(ids), np.uint32)
+        order = pc.sort_indices(text)  # One search then leaves in the cache what the next needs.
+        found[to_numpy(order)] = to_numpy(pc.search_sorted(table, text.take(order)))
+        return found
     if len(table) and (span := int(table[-1]) - int(table[0])) < 64 * len(ids):
         direct = np.zeros(span + 1, np.uint32)
         direct[table - table[0]] = np.arange(len(table))
@@ -119,7 +139,13 @@ def is_text(table: np.ndarray) -> bool:
 
 def to_array(ids: Ids) -> np.ndarray:
     """Ids as users see them: int64, or objects that are str."""
-    return np.array(ids.to_pylist(), dtype=object) if isinstance(ids, pa.Array) else ids
+    if not isinstance(ids, pa.Array):
+        return ids
+    return np.fromiter(chain.from_iterable(run.to_pylist() for run in runs_of(ids)), object, len(ids))
+
+
+def runs_of(ids: Ids) -> Iterator[Ids]:
+    return (ids[start : start + RUN] for start in range(0, len(ids), RUN))
 
 
 def with_numbers(text: np.ndarray) -> np.ndarray:

@@ -95,5 +95,7 @@ def concatenate(parts: list[Coded]) -> Coded:
     if len(parts) == 1:
         return parts[0]
     offsets = np.cumsum([0, *(len(part.distinct) for part in parts)]).astype(np.uint32)
-    codes = np.concatenate([part.codes + offset for part, offset in zip(parts, offsets, strict=False)])
+    codes = np.concatenate([part.codes for part in parts])
+    for own, offset in zip(np.split(codes, np.cumsum([len(part.codes) for part in parts])), offsets, strict=True):
+        own += offset
     return Coded(codes, ids.concatenate([part.distinct for part in parts]))

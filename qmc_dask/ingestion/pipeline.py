@@ -112,10 +112,12 @@ def read(
     guesses.check_duplicates(found.sources, found.size, duplicates)
     if not (options.pairs or data.labels.levels.are_clicks):
         guesses.warn_of_unread_times(found.sources, duplicates)
-    data = publish(data, draft, {"duplicates": duplicates, "missing": found.missing, "source": found.describe()})
+    notes = {"duplicates": duplicates, "missing": found.missing, "source": found.describe()}
+    del found  # Its tables of ids can be large.
+    data = publish(data, draft, notes)
     say(
-        f"{found.describe()}\n{len(data):,} observations in {data.n_rows:,} × {data.n_columns:,}; "
-        f"{found.missing:,} missing, {duplicates:,} duplicates",
+        f"{notes['source']}\n{len(data):,} observations in {data.n_rows:,} × {data.n_columns:,}; "
+        f"{notes['missing']:,} missing, {duplicates:,} duplicates",
         progress,
     )
     for kind, names in data.labels.scales.summary().items():

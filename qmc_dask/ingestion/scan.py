@@ -15,11 +15,12 @@ from qmc_dask.data.levels import Levels
 from qmc_dask.data.triples import Triples, join
 from qmc_dask.display import counted, progress_bar
 from qmc_dask.errors import MAX_LEVELS
+from qmc_dask.parallel import memory
 from qmc_dask.parallel.runners import Runner
 
 from .checks.strays import Histogram
 from .options import Options
-from .pieces import PIECE, Piece, Source
+from .pieces import PIECE, Piece, Source, parsed
 from .spill import Spill, put_aside
 
 SAMPLE = 1024  # One entry in so many helps to place the chunks' bounds.
@@ -49,24 +50,24 @@ class Parsed(NamedTuple):
 class IdTable:
     """The row ids, or the column ids, of all the pieces so far."""
 
-    parts: list[Ids] = field(default_factory=list)
+    ids: Ids = field(default_factory=lambda: np.empty(0, np.int64))  # Sorted, and each once, as of the last `merge`.
+    waiting: list[Ids] = field(default_factory=list)
     samples: list[Ids] = field(default_factory=list)
 
     def add(self, seen: IdsSeen) -> None:
-        self.parts.append(seen.distinct)
+        self.waiting.append(seen.distinct)
         self.samples.append(seen.sample)
-        merged, *waiting = self.parts
-        if sum(map(len, waiting)) > max(2 * len(merged), 10**6):  # Seldom enough for the work to stay linear.
+        if sum(map(len, self.waiting)) > max(len(self.ids) // 8, 500_000):  # Seldom enough for the work to stay linear.
             self.merge()
 
     def merge(self, more: Iterable[Ids] = ()) -> None:
-        self.parts = [ids.union([*self.parts, *more])]
-
-    @property
-    def ids(self) -> Ids:
-        """All of them once, sorted, after the last `merge`."""
-        (merged,) = self.parts
-        return merged
+        self.waiting += more
+        if self.waiting:
+            memory.make_room(sum(part.nbytes for part in self.waiting))
+            self.waiting, new = [], ids.union(self.waiting)
+            runs, self.ids = ids.interleaved(self.ids, new), new[:0]  # Two copies are enough at once.
+            memory.make_room(sum(run.nbytes for run in runs))
+            self.ids = ids.concatenate(runs)
 
 
 @dataclass
@@ -105,6 +106,7 @@ class Scan:
         return f"{first.description} (and {counted(len(others), 'more file')})" if others else first.description
 
     def labels(self, options: Options) -> Labels:
+        memory.make_room(self.rows.ids.nbytes + self.columns.ids.nbytes)
         rows, columns = ids.to_array(self.rows.ids), ids.to_array(self.columns.ids)
         if options.scales:
             return Labels(rows, columns, False, Levels(), options.scales.only(columns))
@@ -130,13 +132,13 @@ def scan(sources: Iterable[Source], runner: Runner, spill: Spill, progress: bool
 
     # A batch's last piece is spelled out, since a lazy Dask value must be an argument of the task itself.
     jobs = (
-        (spill.url("parsed", number), earlier, last.parse, *last.arguments)
+        (spill.url("parsed", number), earlier, last._replace(arguments=()), *last.arguments)
         for number, (*earlier, last) in enumerate(_batches(pieces()))
     )
     with progress_bar("Reading", " entries", progress, unit_scale=True) as bar:
-        for parsed in runner.each(_parse, jobs):
-            found.add(parsed)
-            bar.update(parsed.size)
+        for result in runner.each(_parse, jobs):
+            found.add(result)
+            bar.update(result.size)
     if found.size:
         shapes = [source.shape for source in found.sources if source.shape]  # A matrix may have empty rows.
         found.rows.merge(np.arange(height) for height, _ in shapes)
@@ -157,8 +159,8 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def _parse(url: str | None, earlier: list[Piece], parse: Any, *arguments: Any) -> Parsed:
-    triples = join([*(piece.parse(*piece.arguments) for piece in earlier), parse(*arguments)])
+def _parse(url: str | None, earlier: list[Piece], last: Piece, *arguments: Any) -> Parsed:
+    triples = join(list(parsed([*earlier, last._replace(arguments=arguments)])))
     picks = _sample(triples.size)
     return Parsed(
         triples=put_aside(_narrowed(triples), url),

@@ -10,6 +10,8 @@ from typing import Any, cast
 import numba
 import platformdirs
 from filelock import FileLock
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 
 # Without Numba's runtime there is no reference counting, which would dominate on short rows.
@@ -32,14 +34,42 @@ _FOLDER = _cache_folder()
 _SETTINGS_LOCK = threading.Lock()  # A worker's threads may import two modules of kernels at once.
 
 
+class _ForLinking(JITCodeLibrary):
+    """A helper's code, which is optimised and turned into machine code only as a part of each kernel."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _HelperCompiler(Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = _ForLinking(self.state.targetctx.codegen(), function.__name__)
+        self.state.targetctx = self.state.targetctx.subtarget(get_executable=_no_executable)
+        return super().compile_extra(function)
+
+
+def _no_executable(*_: Any) -> Callable[[], Any]:
+    """Numba files each compiled function under its entry point, which must be a built-in of its own."""
+    return [].copy
+
+
+HELPER_FLAGS: dict[str, Any] = FLAGS | {"no_cpython_wrapper": True, "pipeline_class": _HelperCompiler}
+
+
 def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a small helper into each kernel that calls it."""
-    return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **FLAGS)(function))
+    return cast(Function, numba.njit(forceinline=True, **HELPER_FLAGS)(function))
 
 
 def routine[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a larger helper that only kernels call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **FLAGS)(function))
+    return cast(Function, numba.njit(**HELPER_FLAGS)(function))
 
 
 def kernel[Function: Callable[..., Any]](function: Function) -> Function:

@@ -59,6 +59,7 @@ from .vectors import (
 # A row is (…, its bias, 1) and a column (…, 1, its bias), so the dot product includes both biases. A 1 is *pinned*.
 ROW_BIAS, COLUMN_BIAS = -2, -1  # Counted from the end of the lanes in use.
 PINNED_IN_ROWS, PINNED_IN_COLUMNS = COLUMN_BIAS, ROW_BIAS
+SETTLED, SOME_ENTRIES = 1e-4, 10  # A row takes no more steps once one gains so little for each entry, and these more.
 FEW_ENTRIES, LONGEST_STRIDE = 64, 8  # See `_sum_of_variances`.
 
 
@@ -98,7 +99,7 @@ def sweep(
     steps: int = 1, over_relaxation: float = 1.0, with_scales: bool = False, with_noise_slopes: bool = False,
     with_terms: bool = True,
 ) -> ColumnTerms:  # fmt: skip
-    """Improve `rows` in place by so many steps each, `over_relaxation` times as long as the line search says.
+    """Improve `rows` in place by up to so many steps each, `over_relaxation` times as long as the line search says.
 
     Without `with_scales` the columns' scales are all 1, and the pass is spared fetching them. Without
     `with_terms` the result has no lines.
@@ -163,6 +164,8 @@ def _sweep(
             _update_slopes(work, n, length)
             if prior.scale_shape < np.inf:
                 rows.scales[i] = _next_scale(link, rows.scales[i], prior.scale_shape, work, n, from_row + from_columns)
+            if slope * length < SETTLED * (SOME_ENTRIES + n):
+                break
         store(rows.means, i, u)
         store(rows.variances, i, s)
         if len(gradients):

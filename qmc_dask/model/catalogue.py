@@ -118,6 +118,5 @@ def _over_choosers(
         block = chosen.cut(some.start, some.stop)
         bits = as_bits(marks, some, block.height, width)
         of_rows = tastes.of_rows(choosing.histories(bits)[:, :size], np.bitwise_count(bits).sum(axis=1))
-        ones = np.ones(block.size, np.float32)
-        sums += products.multiply_transposed(block, ones, pad(of_rows, np.float32), len(sums))[:, :size]
+        sums += products.multiply_transposed(block, None, pad(of_rows, np.float32), len(sums))[:, :size]
     return sums, np.bincount(chosen.columns, minlength=len(sums))

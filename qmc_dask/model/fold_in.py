@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,25 +11,29 @@ import numpy as np
 from qmc_dask.data import ids
 from qmc_dask.data.cells import Coded
 from qmc_dask.data.levels import Levels
+from qmc_dask.data.observations import even_cuts
 from qmc_dask.data.triples import Triples
 from qmc_dask.factors import Factors, Side, with_unknown
 from qmc_dask.kernels import assembly, newton
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.dense import largest_entry
 from qmc_dask.kernels.vectors import Array, aligned
+from qmc_dask.parallel.runners import Runner
 from qmc_dask.solvers.bayes import new_rows
 
 from .axes import Axis
 from .features import Described, Descriptions
 from .matrix import CompletedMatrix
 
+LEAST_PART = 50_000  # Entries that are worth a thread.
+
 
 class _Additions(NamedTuple):
     """The entries to fold in, from the point of view of one axis."""
 
     own_ids: Coded
+    other_places: Coded
     is_new: Array  # Whether an entry's own id is unknown and its other one known.
-    other_places: Array
     described: Described | None
     observed: Array
     weights: Array | None
@@ -38,13 +43,14 @@ class _Additions(NamedTuple):
 
 def extend(matrix: CompletedMatrix, triples: Triples, described: Descriptions, mean_weight: float) -> CompletedMatrix:
     """With the new ids among the triples folded in."""
-    rows = matrix.rows.find(triples.rows.distinct)[triples.rows.codes]
-    columns = matrix.columns.find(triples.columns.distinct)[triples.columns.codes]
+    rows = Coded(triples.rows.codes, matrix.rows.find(triples.rows.distinct))
+    columns = Coded(triples.columns.codes, matrix.columns.find(triples.columns.distinct))
+    row_is_new, column_is_new = (assembly.take(places.distinct < 0, places.codes) for places in (rows, columns))
     if matrix.has_values:
-        _warn_of_unused(rows < 0, columns < 0)
+        _warn_of_unused(row_is_new, column_is_new)
     entries = matrix.observed(triples.values), triples.weights, triples.times, mean_weight
-    by_row = _Additions(triples.rows, (rows < 0) & (columns >= 0), columns, described.rows, *entries)
-    by_column = _Additions(triples.columns, (columns < 0) & (rows >= 0), rows, described.columns, *entries)
+    by_row = _Additions(triples.rows, columns, row_is_new & ~column_is_new, described.rows, *entries)
+    by_column = _Additions(triples.columns, rows, column_is_new & ~row_is_new, described.columns, *entries)
     return replace(
         matrix,
         rows=_extended(matrix.rows, matrix.columns, matrix.base, by_row),
@@ -72,23 +78,42 @@ def _extended(own: Axis, other: Axis, base: Factors, new: _Additions) -> Axis:
     """`own` with the new ids, which are the rows of `base`."""
     if not new.is_new.any():
         return own
-    entries, new_ids = np.flatnonzero(new.is_new), new.own_ids.where(new.is_new).decoded()
-    table, known = ids.union([new_ids]), ids.union([new.other_places[entries]])
-    rows, columns = ids.positions(new_ids, table), ids.positions(new.other_places[entries], known)
+    runner, counts = Runner(), assembly.count(new.own_ids.codes[new.is_new], len(new.own_ids.distinct))
+    base = base if base.recoding.margins else base._replace(columns=other.whole)
+    used = np.flatnonzero(counts)
+    table = ids.union([new.own_ids.distinct.take(used)])
+    rows = np.zeros(len(counts), np.uint32)
+    rows[used] = ids.positions(new.own_ids.distinct.take(used), table)
+    names, parts = ids.to_array(table), min(runner.slots(), 1 + int(counts.sum()) // LEAST_PART)
+    cuts = sorted({*even_cuts(np.bincount(rows, counts).astype(np.int64), parts)})
+    sides = runner.each(_folded, pairwise(cuts), base, new, Coded(new.own_ids.codes, rows), names)
+    return own.extended(names, _joined(list(sides)))
+
+
+def _folded(base: Factors, new: _Additions, rows: Coded, names: Array, first: int, stop: int) -> Side:
+    """The new ids ``names[first:stop]``. `rows` has each entry's place among the names."""
+    entries = np.flatnonzero(new.is_new & assembly.take((first <= rows.distinct) & (rows.distinct < stop), rows.codes))
+    others = new.other_places.where(entries).trimmed()
+    known = ids.union([others.distinct])
+    own = assembly.take(rows.distinct - np.uint32(first), rows.codes[entries])
+    columns = assembly.take(ids.positions(others.distinct, known), others.codes)
     times = None if new.times is None else new.times[entries]
-    starts, columns, order = assembly.arrange(rows, columns, len(table), len(known), times)
-    entries = entries[order]
+    starts, columns, order = assembly.arrange(own, columns, stop - first, len(known), times)
+    entries = assembly.take(entries, order)
     block = Block.of(0, starts, columns, new.observed[entries], None if new.weights is None else new.weights[entries])
     if base.recoding.margins:  # It goes by the table's own columns, and gives all their facets.
         block, known = block._replace(columns=known[columns].astype(np.uint32)), np.arange(len(base.columns.means) - 1)
-    else:
-        base = base._replace(columns=other.whole)
     block = base.recoding.applied_to(block, Levels())
     block = block._replace(weights=block.weights / np.float32(new.mean_weight or 1))
-    names = ids.to_array(table)
     if not base.is_bayesian:
-        return own.extended(names, _points(block, base, known))
-    return own.extended(names, new_rows.posteriors(block, base, known, new.described and new.described.of(names)))
+        return _points(block, base, known)
+    return new_rows.posteriors(block, base, known, new.described and new.described.of(names[first:stop]))
+
+
+def _joined(sides: list[Side]) -> Side:
+    """Each has a last line for an unknown id, of which one is kept."""
+    *earlier, last = sides
+    return last.with_arrays(lambda name: np.concatenate([*(x.arrays[name][:-1] for x in earlier), last.arrays[name]]))
 
 
 def _points(block: Block, factors: Factors, known: Array) -> Side:

@@ -29,8 +29,8 @@ class Weighting(NamedTuple):
     rarity: float = 0.0
 
     def of(self, counts: Array) -> Array:
-        n = np.maximum(counts, 1)
-        return ((n + self.padding) ** -self.power * n / (n + self.rarity)).astype(np.float32)
+        n = np.maximum(counts, 1, dtype=np.float32)
+        return (n + np.float32(self.padding)) ** -self.power * n / (n + np.float32(self.rarity))
 
     def for_share(self, share: float) -> Weighting:
         """In the same proportions, for lines that have only this share of their entries."""
@@ -156,6 +156,7 @@ def _without_component(vectors: Array, direction: Array, along: Array) -> Array:
 def _multiply(
     block: Block, basis: Array, rows: Weighting, measure: Any = None, *beside: Any
 ) -> tuple[None, Array, Any]:
-    sums = rows.sums(block, basis)
-    image = products.multiply_transposed(block, None, pad(rows.applied(sums, block.counts), np.float32), len(basis))
-    return None, image[:, : basis.shape[1]], measure(block, sums, *beside) if measure else 0
+    sums, weights = products.multiply(block, None, pad(basis, np.float32)), rows.of(block.counts)[:, None]
+    measured = measure(block, sums[:, : basis.shape[1]] * weights, *beside) if measure else 0
+    sums *= weights**2
+    return None, products.multiply_transposed(block, None, sums, len(basis))[:, : basis.shape[1]], measured

@@ -79,7 +79,6 @@ class Problem:
     init: WarmStart | None = None
     pulse: Callable[[str], None] = lambda activity: None  # Long preparations call it, and may be interrupted.
     features: tuple[Array | None, Array | None] = (None, None)  # Any that the user has given, of rows and of columns.
-    is_pilot: bool = False
     _derived: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @property
@@ -183,7 +182,7 @@ class Problem:
         """Where rows far outnumber columns, a few of them tell most of what the columns are like, and much sooner."""
         share = max(max(PILOT_ENTRIES * self.width, PILOT_SIZE) / self.size, PILOT_ROWS / self.height)
         is_small = share <= min(LARGEST_PILOT_SHARE, LARGEST_PILOT / self.size)
-        return replace(self.with_some_rows(share), is_pilot=True) if is_small else None
+        return self.with_some_rows(share) if is_small else None
 
     def with_some_rows(self, share: float) -> Problem:
         """On this machine's threads, with all the columns."""

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
 from qmc_dask.data import ids
-from qmc_dask.data.cells import to_arrow, to_numpy
+from qmc_dask.data.cells import to_arrow
 from qmc_dask.data.levels import MOST_LEVELS_BY_DEFAULT
 from qmc_dask.errors import InputError
 from qmc_dask.ingestion.layout.names import role_of
@@ -42,16 +43,23 @@ def warn_of_lookalikes(side: str, table: ids.Ids) -> None:
     """Ids are exact, so `Ann` and `ann.` are two. Where that is rare among them, it is more likely a slip."""
     if isinstance(table, np.ndarray):
         return
-    text = table if pc.all(pc.string_is_ascii(table)).as_py() else pc.utf8_normalize(table, "NFKD")
-    keys = pc.utf8_rtrim(pc.utf8_lower(text), ". ").dictionary_encode()
-    if 0 < (surplus := len(table) - len(keys.dictionary)) <= max(2, len(table) / 4):
-        codes = to_numpy(keys.indices)
-        example = table.take(to_arrow(np.flatnonzero(codes == np.bincount(codes).argmax())[:2])).to_pylist()
+    keys = np.concatenate([_lookalike_keys(run) for run in ids.runs_of(table)])
+    ordered = np.sort(keys)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    if 0 < (surplus := len(repeated)) <= max(2, len(table) / 4):
+        first = keys[np.isin(keys, repeated).argmax()]
+        example = table.take(to_arrow(np.flatnonzero(keys == first)[:2])).to_pylist()
         warnings.warn(
             f"{surplus:,} of the {side} ids differ from another only in letter case, width or a final stop, such as "
             f"{example[0]!r} and {example[1]!r}. They are kept apart; if they are one, spell them alike.",
             stacklevel=1,
         )
+
+
+def _lookalike_keys(text: Any) -> np.ndarray:
+    """As hashes, which take little room."""
+    text = text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFKD")
+    return np.fromiter(map(hash, pc.utf8_rtrim(pc.utf8_lower(text), ". ").to_pylist()), np.int64, len(text))
 
 
 def check_order(sources: Sequence[Source]) -> None:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 lazy import pyarrow.csv as arrow
 
 from qmc_dask.data import ids
-from qmc_dask.data.cells import BadCell, Coded, as_column, matches, to_arrow, to_numpy
+from qmc_dask.data.cells import BadCell, Coded, as_column, matches, replaced, to_arrow, to_numpy
 from qmc_dask.data.triples import Triples
 from qmc_dask.display import counted
 from qmc_dask.errors import InputError
@@ -163,7 +163,7 @@ def _as_ids(column: Any, options: Options) -> Any:
     if not options.as_is and (rounded := matches(column.dictionary, r"^[1-9][.,][0-9]{1,5}E\+[1-9][0-9]$")).any():
         reason = "a spreadsheet has rounded the id {}, which merges ids; save that column as text, or give --as-is"
         Coded(to_numpy(column.indices), column.dictionary).refuse(rounded, reason)
-    cells = pc.replace_substring_regex(column.dictionary, f"^'({ids.FORMULA})", r"\1")
+    cells = replaced(column.dictionary, f"^'({ids.FORMULA})", r"\1")
     return pa.DictionaryArray.from_arrays(column.indices, cells, safe=False)
 
 

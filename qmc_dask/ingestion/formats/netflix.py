@@ -37,7 +37,7 @@ def source(candidate: Candidate) -> Source:
         film = b""  # The line that names the last film so far, with which the next piece starts.
         for span, data in content.spans(text.PIECE_BYTES):
             carried = span._replace(prefix=film, line=span.line - 1) if film else span
-            yield Piece(_parse, (carried, dialect, options), span.length // 16)
+            yield Piece(_parse, (carried, dialect, options), span.length // 16, joins=True)
             if (colon := data.rfind(b":")) >= 0:
                 film = data[data.rfind(b"\n", 0, colon) + 1 : colon] + b":\n"
 

@@ -68,8 +68,8 @@ def _balancing(rows: Array, columns: Array) -> Array:
 def padded_product(factors: Array, matrix: Array) -> Array:
     """``factors @ matrix`` as the kernels need it. Any padding of the factors is ignored."""
     out = aligned(len(factors), matrix.shape[1], np.float32)
-    if len(matrix) == 1:  # BLAS is slow at an outer product.
-        return np.multiply(factors, pad(matrix, np.float32), out=out)
+    if len(matrix) == 1:  # matmul is slow at an outer product.
+        return np.dot(factors.astype(np.float32, copy=False), pad(matrix, np.float32), out=out)
     return np.matmul(factors[:, : len(matrix)], pad(matrix, np.float32), out=out)
 
 

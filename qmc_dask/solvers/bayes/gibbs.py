@@ -87,7 +87,7 @@ class Gibbs(Solver):
     Parameters
     ----------
     draws
-        Sweeps that are averaged: by default 100, or 200 on small data, and as many again if the chain mixes slowly.
+        Sweeps that are averaged: by default 100, or 200 on small data, and more while the chain has not mixed.
         A table with a scale for each column has 40. A quarter as many come first and are discarded.
     scales, implicit
         As for `Variational`.
@@ -117,8 +117,7 @@ class Gibbs(Solver):
         return draws // 4, draws
 
     def max_iter(self, data: Observations) -> int:
-        burn_in, draws = self.sweeps(data)
-        return burn_in + (draws if self.draws or data.labels.is_table else 2 * draws)
+        return sum(self.sweeps(data)) * (1 if self.draws or data.labels.is_table else 2)
 
     @property
     def reads_pattern(self) -> bool:

@@ -246,9 +246,9 @@ class AppliedPrior(NamedTuple):
     def _moments(self, means: Array, scales: Array, variances: Array | None) -> Moments:
         lanes, counts = self.prior.lanes, self.counts.astype(np.float32)
         present = self.features[:, 0].round()  # The constant. In a pilot, a column can be present with no entries.
-        residuals = means - self.means
-        residuals[present == 0] = 0
-        by_count, scatter = (means * counts[:, None]).T @ means, residuals.T @ residuals
+        residuals, weighted = means - self.means, means * np.sqrt(counts)[:, None]
+        residuals[np.flatnonzero(present == 0)] = 0
+        by_count, scatter = weighted.T @ weighted, residuals.T @ residuals
         if variances is not None:
             by_count += np.diag(counts @ variances)
             scatter += np.diag(present @ variances)

@@ -17,7 +17,7 @@ import numpy as np
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
-from qmc_dask.kernels.links import GAUSSIAN, Link
+from qmc_dask.kernels.links import GAUSSIAN, LOGIT, PROBIT, Link
 from qmc_dask.kernels.random import derive, normals
 from qmc_dask.kernels.variational import PINNED_IN_COLUMNS, PINNED_IN_ROWS, Posterior
 from qmc_dask.kernels.vectors import Array, pad, padded
@@ -270,8 +270,7 @@ def _with_features(problem: Problem, state: State, found: Features) -> State:
 
 def _after_pilot(solver: Variational, problem: Problem) -> State | None:
     """The state that a fit of some of the rows leaves for all of them, if there is such a pilot and it is of use."""
-    # A few rows would miss the rare ones among their given features.
-    if problem.init or problem.n_given_features[0] or not problem.tol or not problem.pilot:
+    if not (_may_be_piloted(problem) and problem.pilot):
         return None
     pilot, wants_pattern = problem.pilot, _wants_pattern(solver, problem)
     found = features.find(problem, wants_pattern) if wants_pattern or any(problem.n_given_features) else None
@@ -281,8 +280,7 @@ def _after_pilot(solver: Variational, problem: Problem) -> State | None:
         if found and state.age + 1 == schedule.PRIORS_FROM:
             state = _with_features(pilot, state, found.for_columns_of(pilot))
         state, _ = solver.step(pilot, state, state.age + 1)
-        # With little noise or heavy tails, rows that start afresh must be led to their places as the noise shrinks.
-        if _signal_to_noise(state) > HIGH_SIGNAL or state.link.freedom < math.inf:
+        if _signal_to_noise(state) > HIGH_SIGNAL:  # Rows must then be led to their places as the noise shrinks.
             return None
     whole = state.columns.joined()
     if state.is_annealing or not _has_found_a_lane(whole, pilot):
@@ -298,6 +296,12 @@ def _after_pilot(solver: Variational, problem: Problem) -> State | None:
         losses=np.empty(0),
         is_piloted=True,
     )
+
+
+def _may_be_piloted(problem: Problem) -> bool:
+    """A noise that is learned swings for many iterations, and a few rows would miss the rare ones of given features."""
+    has_one_scale_of_levels = problem.likelihood.kind in (PROBIT, LOGIT) and not problem.data.labels.is_table
+    return has_one_scale_of_levels and problem.tol > 0 and not (problem.init or problem.n_given_features[0])
 
 
 def _has_found_a_lane(columns: Posterior, pilot: Problem) -> bool:
@@ -350,8 +354,7 @@ def _signal_to_noise(state: State) -> float:
 
 def _phase(solver: Variational, problem: Problem, state: State) -> Phase:
     # On large sets of levels, lanes that are held open would spoil the scales, which are worth more there.
-    is_fresh = not (problem.init or problem.is_pilot or state.is_piloted)
-    holds_lanes = is_fresh and (state.link.kind == GAUSSIAN or problem.size < FEW_LEVELS)
+    holds_lanes = problem.init is None and (state.link.kind == GAUSSIAN or problem.size < FEW_LEVELS)
     wants_scales = solver.scales and not problem.likelihood.fixes_noise
     features_from = schedule.FEATURES_FROM if _wants_pattern(solver, problem) else math.inf
     if any(problem.n_given_features):
