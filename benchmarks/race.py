@@ -220,9 +220,7 @@ LARGE = {  # Rows, columns and ratings; and LIBMF's penalties.
 @main.command()
 @click.argument("shape", type=click.Choice(LARGE))
 @click.option("--heavy-tails", is_flag=True)
-@click.option(
-    "--to-best", is_flag=True, help="Also race to LIBMF's error after twenty epochs, with our settings tuned."
-)
+@click.option("--to-best", is_flag=True, help="Also race to its error after twenty epochs, with our settings tuned.")
 @click.option("--keep", type=Path, help="A folder for the stores, which are otherwise removed.")
 @peers_option
 @out_option
@@ -242,9 +240,8 @@ def large(shape, heavy_tails, to_best, keep, peers, out):
         they, we = (table[table["who"] == who] for who in ("LIBMF", "qmc_dask"))
         result = {"task": task, "peer_s": they["seconds"].median(), "ours_s": we["seconds"].median()}
         result |= {"ratio": result["peer_s"] / result["ours_s"], "peer's rmse": they["rmse"].min()}
-        results = [
-            result | {"rmse": we["rmse"].max(), "peer_mb": they["peak_mb"].max(), "ours_mb": we["peak_mb"].max()}
-        ]
+        result |= {"rmse": we["rmse"].max(), "peer_mb": they["peak_mb"].max(), "ours_mb": we["peak_mb"].max()}
+        results = [result]
         if to_best:
             longer = list(climb("LIBMF", libmf, grid(rank=[30], l2=[penalties[they["rmse"].argmin()]]), [20]))
 

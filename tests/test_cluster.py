@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from conftest import LONG, dense, identical, triples
+from conftest import LONG, dense, identical, python, triples
 
 import qmc_dask
 from qmc_dask import FitError, InputError, fit, status, submit
@@ -239,3 +239,10 @@ def test_the_demo(cli):
         float(line.split("RMSE ")[1][:6]) for line in cli("demo", "--n-observations", 200_000).splitlines()[1:]
     )
     assert ours < baseline
+
+
+def test_a_local_cluster_leaves_dasks_settings_whole():
+    """In a process that has not imported `distributed` before."""
+    code = "import dask; from qmc_dask.parallel.clusters import local_cluster\n"
+    code += "with local_cluster(1): print(dask.config.get('distributed.deploy.lost-worker-timeout'))"
+    assert python(code).strip() == "15s"

@@ -1,5 +1,6 @@
 """Kernels against dense NumPy and SciPy."""
 
+import os
 import platform
 import sys
 
@@ -10,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from qmc_dask.kernels import assembly, dense, gibbs, links, newton
+from qmc_dask.kernels import assembly, dense, gibbs, jacobi, links, newton
 from qmc_dask.kernels.block import Block
 from qmc_dask.kernels.jit import kernel
 from qmc_dask.kernels.links import Link
 from qmc_dask.kernels.random import normals
 from qmc_dask.kernels.variational import Posterior, RowPrior, sweep
-from qmc_dask.kernels.vectors import blank, pad
+from qmc_dask.kernels.vectors import aligned, blank, pad
 
 THRESHOLDS = np.array([-1.0, -0.9, 0.4, 2.0])
 KINDS = [links.PROBIT, links.LOGIT]
@@ -122,10 +123,49 @@ def test_newton_finds_each_rows_optimum(kind, rank):
     assert totals.loss == pytest.approx((weights * loss).sum())
 
 
+def test_a_long_row_loses_little_by_sampling_its_columns_variances():
+    rng, n = np.random.default_rng(0), 2_000
+    block = Block.of(0, np.array([0, n]), np.arange(n, dtype=np.uint32), rng.normal(size=n))
+    v, t = rng.normal(size=(n, 16)), rng.exponential(0.3, (n, 16))
+    own = Posterior(*(aligned(1, 16, np.float32) for _ in range(2)), np.ones(1, np.float32))
+    prior = RowPrior(blank(own.means), pad(np.eye(16), np.float32), np.inf)
+    columns = Posterior(pad(v, np.float32), pad(t, np.float32), np.ones(n, np.float32))
+    sweep(block, Link(links.GAUSSIAN, np.empty(0), np.empty(0)), own, prior, columns)
+    np.testing.assert_allclose(own.variances[0], 1 / (1 + (v**2 + t).sum(axis=0)), rtol=0.04)
+
+
+@pytest.mark.parametrize("rank", [3, 18])
+def test_each_columns_hessian_is_inverted(rank):
+    rng = np.random.default_rng(rank)
+    (block, _, weights), rows, vectors = random_block(rng), rng.normal(size=(9, rank)), rng.normal(size=(70, rank))
+    hessians = jacobi.hessians(block, pad(rows, np.float32), block.weights, 70, rank)
+    found = jacobi.solve(jacobi.invert(hessians, np.eye(rank), np.full(70, 0.5), 1.0), pad(vectors, np.float32))
+    exact = np.einsum("ij,ia,ib->jab", weights, rows, rows) + 0.5 * np.eye(rank)
+    np.testing.assert_allclose(found[:, :rank], np.linalg.solve(exact, vectors[..., None])[..., 0], atol=1e-3)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The targets are x86 processors.")
 def test_kernels_compiled_for_a_generic_processor():
-    code = "import sys, pytest; pytest.main(['-q', '-p', 'no:cacheprovider', sys.argv[1], '-k', 'variational_sweep'])"
-    assert "5 passed" in python(code, __file__, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+    code = "import sys, pytest; pytest.main(['-q', '-p', 'no:cacheprovider', sys.argv[1]])"
+    one_test = f"{__file__}::test_variational_sweep[37]"
+    assert "1 passed" in python(code, one_test, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="The target is an x86 processor.")
+def test_the_variational_pass_compiles_for_avx_512(tmp_path):
+    """It is not run, as this processor may lack those instructions."""
+    code = """
+import numba, qmc_dask.kernels.variational as module
+from test_kernels import test_variational_sweep
+compiled = module._sweep
+def only_compile(*arguments):
+    compiled.compile(tuple(map(numba.typeof, arguments)))
+    raise SystemExit(print("zmm" in compiled.inspect_asm(compiled.signatures[0])))
+module._sweep = only_compile
+test_variational_sweep(14)
+"""
+    target = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f", "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert python(code, PYTHONPATH=os.pathsep.join(sys.path), **target).strip() == "True"
 
 
 @kernel

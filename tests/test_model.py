@@ -301,3 +301,11 @@ def test_generated_ratings_have_any_shape(shape):
 def test_a_gaussian_model_seeks_entries_above_its_mean_whatever_levels_read_them(parts):
     model = fit(parts[0], rank=2, solver="variational", likelihood="gaussian", max_iter=5)
     assert model.evaluate(parts[1], top=5, levels=[1, 2, 3, 4, 5, 9]) == model.evaluate(parts[1], top=5)
+
+
+def test_folding_in_on_several_threads_changes_nothing(parts, monkeypatch):
+    frame = parts[0].to_frame()
+    model, new = qmc_dask.fit(frame[frame["row"] < 60], solver="variational", rank=2), frame[frame["row"] >= 60]
+    alone = model.fold_in(new)
+    monkeypatch.setattr("qmc_dask.model.fold_in.LEAST_PART", 100)
+    np.testing.assert_allclose(model.fold_in(new).row_factors, alone.row_factors, atol=1e-6)

@@ -2,6 +2,7 @@
 
 import uuid
 from random import Random
+from unittest import mock
 
 import dask.dataframe as dd
 import fsspec
@@ -13,8 +14,11 @@ import scipy.io
 import scipy.sparse
 import sparse
 from conftest import triples
+from hypothesis import given
+from hypothesis import strategies as st
 
 from qmc_dask import InputError, ingest
+from qmc_dask.data import ids
 from qmc_dask.ingestion import text
 from qmc_dask.ingestion.layout.header_rules import RULES
 from qmc_dask.ingestion.layout.heads import Head
@@ -726,3 +730,20 @@ def test_a_decimal_comma_does_not_change_a_workbooks_numbers(tmp_path):
 def test_ids_that_look_alike_are_kept_apart_and_pointed_out(read, slip):
     with pytest.warns(UserWarning, match="1 of the row ids differ from another only in letter case"):
         assert read(f"ann,x,1\nbo,x,2\n{slip},y,3\n").n_rows == 3
+
+
+def test_a_folder_of_films_is_read_as_their_combined_file_and_faults_keep_their_place(tmp_path):
+    films = {"a.txt": "1:\n7,3,2005-01-02\n8,4,2005-01-03", "b.txt": "2:\r\n7,5,2004-01-02\r\n", "c.txt": "3:\n"}
+    for name, content in films.items():
+        (tmp_path / name).write_bytes(content.encode())
+    assert triples(ingest(tmp_path)) == {("7", "1"): 3, ("8", "1"): 4, ("7", "2"): 5}
+    (tmp_path / "c.txt").write_text("3:\n7,1,2005-01-02\n8,good,2005-01-02\n")
+    with pytest.raises(InputError, match=r"c\.txt, line 3"):
+        ingest(tmp_path)
+
+
+@given(*[st.sets(st.text("ab", min_size=1, max_size=4))] * 2)
+def test_text_ids_are_interleaved_in_order(table, more):
+    with mock.patch.object(ids, "RUN", 3):
+        runs = ids.interleaved(*(pa.array(sorted(x), pa.string()) for x in (table, more)))
+    assert ids.concatenate(runs).to_pylist() == sorted(table | more)

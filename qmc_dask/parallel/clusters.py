@@ -35,9 +35,10 @@ def local_cluster(workers: int, threads: int = 1, **options: Any) -> Iterator[An
     # Workers inherit deafness to Ctrl-C, so that they are still there when the driver saves its checkpoint.
     in_main = threading.current_thread() is threading.main_thread()
     usual = signal.signal(signal.SIGINT, signal.SIG_IGN) if in_main else None
+    start = distributed.LocalCluster  # Imported within the block below, it would lose its own settings at the end.
     try:
         with dask.config.set(UNWATCHED):
-            cluster = distributed.LocalCluster(
+            cluster = start(
                 n_workers=workers,
                 threads_per_worker=threads,
                 host="127.0.0.1",
