@@ -4,14 +4,21 @@ PEERS_PYTHON ?= python3.14
 BIN := .venv/bin
 NATIVE := -O3 -march=native
 TESTS := -q -n 2 --dist loadfile --no-loadscope-reorder
+# These start, kill and wait for many processes.
+CLUSTER_TESTS := tests/test_cluster.py tests/test_failures.py tests/test_remote.py
+# Each process that a test starts would otherwise compile our modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint peers
+.PHONY: demo test test-clusters lint peers
 
 demo: .venv/installed
 	$(BIN)/qmc-dask demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest $(TESTS) $(addprefix --ignore=,$(CLUSTER_TESTS))
+
+test-clusters: .venv/installed-dev
+	$(BIN)/pytest $(TESTS) $(CLUSTER_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -68,6 +68,7 @@ def large(monkeypatch):
 def cli(tmp_path, monkeypatch):
     """Run a command in a fresh folder. A failure must be expected, and must come without a traceback."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("qmc_dask.solvers.bayes.gibbs.DRAWS", 12)  # These tests are not about accuracy.
 
     def run(*arguments, fails=False):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)

@@ -1,7 +1,9 @@
 """Every example in the manual runs."""
 
+import io
 import re
 import shlex
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -10,35 +12,45 @@ from conftest import identical, triples
 import qmc_dask
 from benchmarks.biases import bias_rmse
 from benchmarks.processes import Processes
-from qmc_dask import synthetic
 from qmc_dask.ingestion import formats
 from qmc_dask.solvers import SOLVERS, choice
 
 ROOT = Path(__file__).parents[1]
-EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```", re.DOTALL)
+EXAMPLE = re.compile(r"```(?P<language>sh|python)\n(?P<code>.*?)```(?:\n\n```output\n(?P<shown>.*?)```)?", re.DOTALL)
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if EXAMPLE.search(page.read_text())]
 SCHEDULER = "tcp://127.0.0.1:8786"
 
 
+def printed_by(language, code, names, cli):
+    """Of several commands, a page shows what the last one prints."""
+    if language == "python":
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(code, names)
+        return printed.getvalue()
+    for line in code.splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        assert program == "qmc-dask"
+        printed = cli(*arguments)
+    return printed
+
+
+def without_numbers(text):
+    return re.sub(r"-?\d[\d.,]*(e[+-]\d+)?", "#", text).split()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, cli, tmp_path, request):
-    ratings = synthetic.quantized(60, 20, 2, p=0.7).data.to_frame().set_axis(["user", "item", "rating"], axis=1)
-    ratings.to_csv("ratings.csv", index=False)
-    ratings[:20].assign(user=99).to_csv("today.csv", index=False)
-    survey = ratings.pivot(index="user", columns="item", values="rating").add_prefix("q").rename_axis("id")
-    survey.assign(age=range(20, 140, 2), mood=["low", "fair", None, "high"] * 15).to_csv("survey.csv")
+    """They print what is shown, but for numbers that can differ from one processor to the next."""
     text, names = page.read_text(), {}
+    exec(EXAMPLE.search((ROOT / "docs/tutorial.md").read_text())["code"], {})
     if SCHEDULER in text:
         cluster = Processes(tmp_path, workers=1)
         request.addfinalizer(cluster.__exit__)
         text = text.replace(SCHEDULER, cluster.address)
-    for language, code in EXAMPLE.findall(text):
-        if language == "python":
-            exec(code, names)
-        for line in code.splitlines() if language == "sh" else []:
-            program, *arguments = shlex.split(line, comments=True)
-            assert program == "qmc-dask"
-            cli(*arguments)
+    for example in EXAMPLE.finditer(text):
+        printed = printed_by(example["language"], example["code"], names, cli)
+        if example["shown"] is not None:
+            assert without_numbers(printed) == without_numbers(example["shown"])
 
 
 def test_links_lead_somewhere():
@@ -52,7 +64,7 @@ def example_module(tmp_path, monkeypatch):
     """Save the design page's example that holds this text as a module, and give its name."""
 
     def save(text, name):
-        (code,) = [code for _, code in EXAMPLE.findall((ROOT / "docs/design.md").read_text()) if text in code]
+        (code,) = [code for _, code, _ in EXAMPLE.findall((ROOT / "docs/design.md").read_text()) if text in code]
         (tmp_path / f"{name}.py").write_text(code)
         monkeypatch.syspath_prepend(tmp_path)
         return name

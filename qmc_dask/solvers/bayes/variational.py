@@ -45,6 +45,7 @@ ENOUGH_FOR_THIRTY = 25  # Observations for each row and column: about one for ea
 # This much on each step of EM undoes most of that on generated data, and does nothing where ids have many entries.
 FOR_LEVELS = 1.03
 OPEN = 1.4  # Times the noise, over the root of an id's entries: the prior variance at which any signal in a lane grows.
+CLEAR_LANE = 10  # A ratio of squared means to variances. What is left of a random start can have half as much.
 FEW_LEVELS = 50_000  # Observations.
 FEATURE_BYTES = 140  # For a row of large data: 34 features in float32, rounded up.
 SAMPLE_BYTES = 0.15  # For each observation: a bound on the leave-one-out sample and its scratch space.
@@ -305,8 +306,9 @@ def _may_be_piloted(problem: Problem) -> bool:
 
 
 def _has_found_a_lane(columns: Posterior, pilot: Problem) -> bool:
-    """One whose means outweigh its variances. If there is none, all the rows may yet show what a few could not."""
-    return bool((pilot.column_counts @ (columns.means**2 - columns.variances) > 0)[: pilot.rank].any())
+    """One whose means far outweigh its variances. If there is none, all the rows may show what a few could not."""
+    excess = pilot.column_counts @ (columns.means**2 - CLEAR_LANE * columns.variances)
+    return bool((excess[: pilot.rank] > 0).any())
 
 
 def _has_settled(state: State, tol: float) -> bool:
