@@ -211,7 +211,7 @@ def front(table):
 
 
 LARGE = {  # Rows, columns and ratings; and LIBMF's penalties.
-    "netflix": ((*SHAPES[10**8], 10**8), [0.01, 0.015, 0.02]),
+    "netflix": ((*SHAPES[10**8], 10**8), [0.015, 0.02, 0.03]),
     "tall": ((6_000_000, 20_000, 30_000_000), [0.05, 0.1, 0.2]),
     "wide": ((3_000_000, 1_500_000, 30_000_000), [0.05, 0.1, 0.2]),
 }
@@ -220,7 +220,7 @@ LARGE = {  # Rows, columns and ratings; and LIBMF's penalties.
 @main.command()
 @click.argument("shape", type=click.Choice(LARGE))
 @click.option("--heavy-tails", is_flag=True)
-@click.option("--to-best", is_flag=True, help="Also race to its error after twenty epochs, with our settings tuned.")
+@click.option("--to-best", is_flag=True, help="Also race to its best error in twenty epochs, with our settings tuned.")
 @click.option("--keep", type=Path, help="A folder for the stores, which are otherwise removed.")
 @peers_option
 @out_option
@@ -243,15 +243,16 @@ def large(shape, heavy_tails, to_best, keep, peers, out):
         result |= {"rmse": we["rmse"].max(), "peer_mb": they["peak_mb"].max(), "ours_mb": we["peak_mb"].max()}
         results = [result]
         if to_best:
-            longer = list(climb("LIBMF", libmf, grid(rank=[30], l2=[penalties[they["rmse"].argmin()]]), [20]))
+            lines += climb("LIBMF", libmf, grid(rank=[30], l2=penalties[1:]), [20])
+            best, rivals = at_their_best([line for line in lines if line["who"] == "LIBMF"])
 
             def tuned(steps, rank):
                 options = {"solver": qmc_dask.Variational(implicit=False), "rank": rank, "max_iter": steps}
                 return fresh(_from_store, *paths, options)
 
-            longer += climb("qmc_dask", tuned, grid(rank=[14, 30]), [1, 2, 3], longer[0]["rmse"])
-            lines += longer
-            results.append(duel(longer, "LIBMF", longer[0]["rmse"], f"{task}, to its best"))
+            lines += climb("qmc_dask", tuned, grid(rank=[14, 30]), [1, 2, 3], best)
+            own = [line for line in lines if line["who"] == "qmc_dask"]
+            results.append(duel(rivals + own, "LIBMF", best, f"{task}, to its best"))
     report(out, f"race-{task}-runs", lines)
     report(out, f"race-{task}", results)
 

@@ -98,7 +98,9 @@ def union(sets: list[Ids]) -> Ids:
 
 def interleaved(table: Ids, more: Ids) -> list[Ids]:
     """The `union` of two that are each one already, in consecutive runs. Long text is not sorted or hashed again."""
-    if not (isinstance(table, pa.Array) and isinstance(more, pa.Array) and len(table)):
+    if not len(table):
+        return [more]
+    if not (isinstance(table, pa.Array) and isinstance(more, pa.Array)):
         return [union([table, more])]
     places = to_numpy(pc.search_sorted(table, more)).astype(np.int64)
     is_new = to_numpy(pc.not_equal(table.take(np.minimum(places, len(table) - 1)), more))

@@ -39,7 +39,7 @@ WARM_UP = 14  # Variational iterations, by which every part of the model has com
 TABLE_WARM_UP = schedule.SCALES_FROM  # A table has no pattern features to wait for.
 # Each factor is drawn this far past its conditional mean, as in Adler's over-relaxation, so the chain travels further.
 OVERSHOOT = 0.85
-TABLE_OVERSHOOT = 0.5  # Imputations are draws a few sweeps apart, which must be all but independent.
+MILD_OVERSHOOT = 0.5  # With this one, draws that lie ten sweeps apart are all but independent, as imputations must be.
 SPREADING = 10  # Sweeps without that, in which the factors spread out from their variational means.
 DRAWS, FEW_OBSERVATIONS = 100, 50_000  # With so few, there are twice the draws.
 TABLE_DRAWS = 40  # Every column of a table has many entries, so its chain forgets quickly.
@@ -117,7 +117,7 @@ class Gibbs(Solver):
         return draws // 4, draws
 
     def max_iter(self, data: Observations) -> int:
-        return sum(self.sweeps(data)) * (1 if self.draws or data.labels.is_table else 2)
+        return sum(self.sweeps(data)) * (2 if self._is_hurried(data) else 1)
 
     @property
     def reads_pattern(self) -> bool:
@@ -150,7 +150,7 @@ class Gibbs(Solver):
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         likelihood, rng = problem.likelihood, np.random.default_rng([problem.seed, iteration])
-        overshoot = TABLE_OVERSHOOT if problem.data.labels.is_table else OVERSHOOT
+        overshoot = OVERSHOOT if self._is_hurried(problem.data) else MILD_OVERSHOOT
         sweep = Sweep(likelihood, state.link, overshoot if iteration > SPREADING else 0.0)
 
         # 1. Draw each side, and its prior, given the other.
@@ -208,6 +208,10 @@ class Gibbs(Solver):
         posteriors = state.rows.draw.view(_without_variances), state.columns.draw.view(_without_variances)
         priors = state.rows.prior, state.columns.prior
         return Factors(*sides.as_sides(problem, posteriors, priors, state.features), state.link)
+
+    def _is_hurried(self, data: Observations) -> bool:
+        """Whether it makes as few draws as it can, for their average alone."""
+        return self.draws is None and not data.labels.is_table
 
     @property
     def _variational(self) -> Variational:

@@ -10,85 +10,36 @@ An iteration is a round over the observations and one over the columns, but for 
 import math
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from qmc_dask.data.observations import Observations
 from qmc_dask.errors import InputError
 from qmc_dask.factors import Factors
-from qmc_dask.kernels.links import GAUSSIAN, LOGIT, PROBIT, Link
-from qmc_dask.kernels.random import derive, normals
-from qmc_dask.kernels.variational import PINNED_IN_COLUMNS, PINNED_IN_ROWS, Posterior
-from qmc_dask.kernels.vectors import Array, pad, padded
-from qmc_dask.parallel.blocks import Blocks
+from qmc_dask.kernels.links import GAUSSIAN, Link
+from qmc_dask.kernels.variational import Posterior
+from qmc_dask.kernels.vectors import Array, padded
 from qmc_dask.solvers import settling
 from qmc_dask.solvers.base import Footprint, Report, Solver
-from qmc_dask.solvers.fields import Added, InBlocks, Record, Under, Value
 from qmc_dask.solvers.problem import Problem
-from qmc_dask.solvers.schema import LINK
 
-from . import features, schedule, sides
+from . import features, schedule, sides, starts
 from .basis import ChangeOfBasis, canonical, mean_square_score, padded_product
 from .columns import Steps, improve_columns
-from .features import Features
 from .priors import Moments, Prior
 from .rows import Broadcast, improve_rows
 from .schedule import Phase
-from .schema import FEATURES, POSTERIOR, PRIOR
+from .state import SCHEMA, State
 
-FIRST_VARIANCE = 0.1  # Of each lane, at a noise of 1. A larger random start takes longer to forget.
-HIGH_SIGNAL = 4  # The ratio of the scores' variance to the noise's past which the cheap steps are too crude.
-MOST_SPREAD = 15  # Levels whose scores spread further than this many times the usual are fitted with more noise.
 ENOUGH_FOR_THIRTY = 25  # Observations for each row and column: about one for each parameter at rank 30.
 # Taken to second order, levels understate a variance that rests on a few entries for each id.
 # This much on each step of EM undoes most of that on generated data, and does nothing where ids have many entries.
 FOR_LEVELS = 1.03
 OPEN = 1.4  # Times the noise, over the root of an id's entries: the prior variance at which any signal in a lane grows.
-CLEAR_LANE = 10  # A ratio of squared means to variances. What is left of a random start can have half as much.
 FEW_LEVELS = 50_000  # Observations.
 FEATURE_BYTES = 140  # For a row of large data: 34 features in float32, rounded up.
 SAMPLE_BYTES = 0.15  # For each observation: a bound on the leave-one-out sample and its scratch space.
-
-
-class State(NamedTuple):
-    rows: Blocks[Posterior]
-    columns: Blocks[Posterior]
-    row_prior: Prior
-    column_prior: Prior
-    row_moments: Array  # As `Moments.by_count`.
-    column_moments: Array
-    link: Link
-    steps: Blocks[Steps]
-    age: int  # Iterations so far, counting those that a warm start is worth.
-    target: float | None  # The inverse noise that a given sigma stands for, which is reached by degrees.
-    features: Features | None = None
-    row_scale_divisor: float = 1.0  # The rows' scales have yet to be divided by this.
-    losses: Array = np.empty(0)  # Of the last few iterations.
-    is_piloted: bool = False  # Whether it began where a fit of some of the rows ended.
-
-    @property
-    def is_annealing(self) -> bool:
-        return self.target is not None and self.link.inverse_noise < self.target
-
-
-SCHEMA = Record(
-    State,
-    rows=Under("rows", InBlocks(POSTERIOR)),
-    columns=Under("columns", InBlocks(POSTERIOR, "columns")),
-    row_prior=Under("row_prior", PRIOR),
-    column_prior=Under("column_prior", PRIOR),
-    row_moments="row_moments",
-    column_moments="column_moments",
-    link=Under("link", LINK),
-    steps=Under("steps", InBlocks(Record(Steps, vectors="vectors", slopes="gains", damping="damping"), "columns")),
-    age="age",
-    target=Value("target", codes={None: 0.0}),
-    features=Under("habits", FEATURES),
-    row_scale_divisor="row_gauge",
-    losses="losses",
-    is_piloted=Added(Value("piloted"), False),
-)
 
 
 @dataclass(frozen=True)
@@ -140,12 +91,12 @@ class Variational(Solver):
             )
 
     def start(self, problem: Problem) -> State:
-        return _after_pilot(self, problem) or _first_state(problem)
+        return starts.after_pilot(self, problem) or starts.first_state(problem)
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         phase = _phase(self, problem, state)
         state = _with_new_parts(self, problem, state, phase)
-        is_high_signal = iteration > 1 and _signal_to_noise(state) > HIGH_SIGNAL  # It needs the moments of a pass.
+        is_high_signal = iteration > 1 and state.is_high_signal
 
         # 1. Change to the basis in which the lanes are uncorrelated.
         change = canonical(state.row_moments, state.column_moments)
@@ -210,117 +161,19 @@ class Variational(Solver):
         return Factors(*sides.as_sides(problem, (rows, state.columns), priors, state.features), state.link)
 
 
-def _first_state(problem: Problem) -> State:
-    likelihood, rank = problem.likelihood, problem.rank
-    link, offset = likelihood.start(problem.data)
-    spread = likelihood.score_spread(problem.data)  # It is 1 unless thresholds are given with a small sigma.
-    target = link.inverse_noise * min(1, MOST_SPREAD / spread) if likelihood.fixes_noise else None
-    # A small given sigma would freeze the random start, so the noise begins as wide as the scores.
-    link = link._replace(inverse_noise=min(link.inverse_noise, 1 / spread))
-
-    noise = spread * math.sqrt(link.standard_variance)
-    # A score is a product of two factors, so their variance goes as the noise, and that of a bias as its square.
-    variances = FIRST_VARIANCE * np.array([noise] * rank + [noise**2] * 2)
-    row_prior = Prior.initial(variances, pinned=PINNED_IN_ROWS, bias=0.0)
-    column_prior = Prior.initial(variances, pinned=PINNED_IN_COLUMNS, bias=offset)
-    if problem.init is None:
-        rows = problem.rows.map(sides.at_prior_mean, row_prior)
-        columns = problem.columns.view(sides.at_prior_mean, column_prior)
-        age, inherited = 0, 0
-    else:
-        earlier, age = problem.init.factors, schedule.WARM_START_AGE
-        link, scale, shift = likelihood.start_from(earlier.link_without_origin, link)
-        shift, inherited = shift + scale * earlier.offset, earlier.rank
-        rows, row_prior = sides.inherit(problem, problem.rows, row_prior, earlier.rows, problem.init.rows, scale, 0.0)
-        columns, column_prior = sides.inherit(
-            problem, problem.columns, column_prior, earlier.columns, problem.init.columns, scale, shift
-        )
-    lanes, deviation = slice(inherited, rank), math.sqrt(variances[0])
-    columns = columns.map(_with_random_lanes, problem.columns, lanes, deviation, derive(problem.seed, 0))
-    return State(
-        rows=rows,
-        columns=columns,
-        row_prior=row_prior,
-        column_prior=column_prior,
-        row_moments=np.eye(rank + 2),  # With these, the first change of basis only reorders the lanes.
-        column_moments=np.eye(rank + 2),
-        link=link,
-        steps=columns.view(Steps.none),
-        age=age,
-        target=target,
-    )
-
-
 def _with_new_parts(solver: Variational, problem: Problem, state: State, phase: Phase) -> State:
     """With the scales and the features, once their time has come."""
     if phase.has_scales and not state.row_prior.has_scales:
         state = state._replace(row_prior=state.row_prior.with_scales(), column_prior=state.column_prior.with_scales())
     if phase.has_features and state.features is None:
-        state = _with_features(problem, state, features.find(problem, _wants_pattern(solver, problem)))
+        state = state.with_features(problem, features.find(problem, _wants_pattern(solver, problem)))
     return state
-
-
-def _with_features(problem: Problem, state: State, found: Features) -> State:
-    in_rows, in_columns = problem.n_given_features
-    return state._replace(
-        features=found,
-        row_prior=state.row_prior.with_features(len(found.row_map), in_rows),
-        column_prior=state.column_prior.with_features(len(found.column_map), in_columns),
-    )
-
-
-def _after_pilot(solver: Variational, problem: Problem) -> State | None:
-    """The state that a fit of some of the rows leaves for all of them, if there is such a pilot and it is of use."""
-    if not (_may_be_piloted(problem) and problem.pilot):
-        return None
-    pilot, wants_pattern = problem.pilot, _wants_pattern(solver, problem)
-    found = features.find(problem, wants_pattern) if wants_pattern or any(problem.n_given_features) else None
-    state = _first_state(pilot)
-    while not schedule.pilot_has_ended(state.age, state.losses):
-        problem.pulse("fitting some of the rows")
-        if found and state.age + 1 == schedule.PRIORS_FROM:
-            state = _with_features(pilot, state, found.for_columns_of(pilot))
-        state, _ = solver.step(pilot, state, state.age + 1)
-        if _signal_to_noise(state) > HIGH_SIGNAL:  # Rows must then be led to their places as the noise shrinks.
-            return None
-    whole = state.columns.joined()
-    if state.is_annealing or not _has_found_a_lane(whole, pilot):
-        return None
-    columns = problem.spread(problem.columns, whole)
-    return state._replace(
-        rows=features.of_rows(problem, found).view(sides.as_features_suggest, state.row_prior),
-        columns=columns,
-        steps=columns.view(Steps.none),
-        age=schedule.PILOTED_AGE,
-        features=found,
-        row_scale_divisor=1.0,
-        losses=np.empty(0),
-        is_piloted=True,
-    )
-
-
-def _may_be_piloted(problem: Problem) -> bool:
-    """A noise that is learned swings for many iterations, and a few rows would miss the rare ones of given features."""
-    has_one_scale_of_levels = problem.likelihood.kind in (PROBIT, LOGIT) and not problem.data.labels.is_table
-    return has_one_scale_of_levels and problem.tol > 0 and not (problem.init or problem.n_given_features[0])
-
-
-def _has_found_a_lane(columns: Posterior, pilot: Problem) -> bool:
-    """One whose means far outweigh its variances. If there is none, all the rows may show what a few could not."""
-    excess = pilot.column_counts @ (columns.means**2 - CLEAR_LANE * columns.variances)
-    return bool((excess[: pilot.rank] > 0).any())
 
 
 def _has_settled(state: State, tol: float) -> bool:
     if state.is_piloted:  # Passes are dear, and their losses are exact enough to extrapolate.
         return settling.yet_to_fall(state.losses) < schedule.PILOTED_TOL * tol
     return settling.has_settled(state.losses, schedule.WINDOW, tol, schedule.RISE)
-
-
-def _with_random_lanes(columns: Posterior, span: range, lanes: slice, deviation: float, seed: int) -> Posterior:
-    means = pad(columns.means, np.float32)
-    means[:, lanes] = deviation * normals(seed, span.start, len(span), lanes.stop)[:, lanes]
-    return columns._replace(means=means)
 
 
 def _in_basis(state: State, change: ChangeOfBasis) -> State:
@@ -342,16 +195,6 @@ def _columns_in_basis(columns: Posterior, change: Array) -> Posterior:
 
 def _steps_in_basis(steps: Steps, change: Array) -> Steps:
     return steps._replace(vectors=padded_product(steps.vectors, change))
-
-
-def _signal_to_noise(state: State) -> float:
-    """The scores' variance over the noise's.
-
-    The biases and what is not yet fitted count for 1. Without that, rows of very uneven size fail twice as often.
-    """
-    rank, count = state.row_prior.lanes - 2, state.row_moments[PINNED_IN_ROWS, PINNED_IN_ROWS]
-    signal = np.vdot(state.row_moments[:rank, :rank], state.column_moments[:rank, :rank]) / count**2
-    return float((1 + signal) * state.link.inverse_noise**2 / state.link.standard_variance)
 
 
 def _phase(solver: Variational, problem: Problem, state: State) -> Phase:
