@@ -88,7 +88,8 @@ class Gibbs(Solver):
     ----------
     draws
         Sweeps that are averaged: by default 100, or 200 on small data, and more while the chain has not mixed.
-        A table with a scale for each column has 40. A quarter as many come first and are discarded.
+        Intervals or a given sigma have twice that, and a table with a scale for each column has 40. A quarter as many
+        come first and are discarded.
     scales, implicit
         As for `Variational`.
     """
@@ -150,7 +151,7 @@ class Gibbs(Solver):
 
     def step(self, problem: Problem, state: State, iteration: int) -> tuple[State, Report]:
         likelihood, rng = problem.likelihood, np.random.default_rng([problem.seed, iteration])
-        overshoot = OVERSHOOT if self._is_hurried(problem.data) else MILD_OVERSHOOT
+        overshoot, burn_in, draws = self._pace(problem)
         sweep = Sweep(likelihood, state.link, overshoot if iteration > SPREADING else 0.0)
 
         # 1. Draw each side, and its prior, given the other.
@@ -171,7 +172,6 @@ class Gibbs(Solver):
         link = anchored if anchored.inverse_noise > max(link.inverse_noise, state.link.inverse_noise) else link
 
         # 3. Put all into a common basis, and add it to the averages.
-        burn_in, draws = self.sweeps(problem.data)
         share = 1 / (iteration - burn_in) if iteration > burn_in else BURN_IN_SHARE
         change = canonical(of_rows.moments.by_count, column_moments)
         if share < 1:  # The first draw that counts keeps the basis in which diagonal variances lose least.
@@ -209,8 +209,17 @@ class Gibbs(Solver):
         priors = state.rows.prior, state.columns.prior
         return Factors(*sides.as_sides(problem, posteriors, priors, state.features), state.link)
 
+    def _pace(self, problem: Problem) -> tuple[float, int, int]:
+        """The overshoot, and `sweeps`. Spare dimensions fade slowly under a large one, so those that must get time."""
+        burn_in, draws = self.sweeps(problem.data)
+        if not self._is_hurried(problem.data):
+            return MILD_OVERSHOOT, burn_in, draws
+        if problem.likelihood.shuns_spare_dimensions:
+            return MILD_OVERSHOOT, 2 * burn_in, 2 * draws
+        return OVERSHOOT, burn_in, draws
+
     def _is_hurried(self, data: Observations) -> bool:
-        """Whether it makes as few draws as it can, for their average alone."""
+        """Whether it is free to choose its draws, of which only the average is wanted."""
         return self.draws is None and not data.labels.is_table
 
     @property
