@@ -35,7 +35,7 @@ def printed_by(language, code, names, cli):
 
 
 def without_numbers(text):
-    return re.sub(r"-?\d[\d.,]*(e[+-]\d+)?", "#", text).split()
+    return "".join(re.sub(r"-?\d[\d.,]*(e[+-]\d+)?", "#", text).split())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
